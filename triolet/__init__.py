@@ -1,0 +1,1 @@
+"""A language-model streaming runtime on Trio, where leaving frees everything."""
