@@ -1,0 +1,1 @@
+"""Checkpoints, tokenizers, sampling and back ends. Nothing here knows Trio or HTTP."""

@@ -1,0 +1,202 @@
+"""Chooses a back end, loads a checkpoint into it, and presents the two as a `Model`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import re
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet.model._architecture import Architecture
+from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool
+from triolet.model._checkpoint import Checkpoint
+from triolet.model._sampler import Sampler
+
+_VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_MIB = 1 << 20
+
+
+@attrs.frozen(kw_only=True)
+class Compute:
+    """How to compute, as the user asked for it."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+    backend: str = "auto"
+    quantize: str | None = None
+
+
+class LoadedModel:
+    """A warm model. It can run steps once `allocate` has given it a pool."""
+
+    max_step_tokens = MAX_STEP_TOKENS
+    max_step_draws = MAX_STEP_DRAWS
+
+    def __init__(self, architecture: Architecture, backend: Backend, sampler: Sampler) -> None:
+        self._architecture, self._backend, self._sampler = architecture, backend, sampler
+        self._pool: Pool | None = None
+        self.num_blocks = 0
+        self.block_bytes = backend.block_bytes
+        self.weight_bytes = backend.weight_bytes
+        self.transient_bytes = backend.transient_bytes
+        self.max_blocks = backend.max_blocks
+        self.pool_on_host = backend.max_blocks is None
+        self.description = backend.description
+        self.attention_break_even = architecture.attention_break_even
+
+    def allocate(self, num_blocks: int) -> None:
+        self._pool = self._backend.allocate(num_blocks)
+        self.num_blocks = num_blocks
+
+    def run(self, step: Step) -> Sequence[Sequence[int]]:
+        return self._sampler.draw(step, self._backend.forward(step))
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        """Run a step, but return the logits of its draws: ``[draws, vocabulary]``."""
+        return self._backend.forward(step)[:, : self._architecture.vocab_size].copy()
+
+    def trim(self, blocks: Sequence[int]) -> None:
+        assert self._pool is not None
+        self._pool.trim(blocks)
+
+    def read_block(self, block: int, into: memoryview) -> None:
+        assert self._pool is not None
+        self._pool.read_block(block, into)
+
+    def write_block(self, block: int, data: memoryview) -> None:
+        assert self._pool is not None
+        self._pool.write_block(block, data)
+
+    def close(self) -> None:
+        """End the back end's threads, and free the weights and the pool."""
+        self._pool = None
+        self._backend.close()
+        _release_free_heap()
+
+
+def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
+    """How far `load_model` will raise the process's resident memory, at its peak."""
+    compute, model = _settle(compute), checkpoint.architecture
+    library = 0 if "torch" in sys.modules else 260 * _MIB
+    if compute.device != "cpu":
+        return library + 1536 * _MIB  # CUDA's libraries and context.
+    values = sum(math.prod(shape) for _, shape in model.tensor_shapes())
+    logits = 4 * MAX_STEP_DRAWS * model.vocab_size
+    return library + 160 * _MIB + values * _VALUE_BYTES[compute.dtype] + logits
+
+
+def load_model(
+    checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
+) -> LoadedModel:
+    """Load and warm a model. *check_cancelled* is called often, and may raise to stop that.
+
+    Raises:
+        StartupError: If the settings don't go together, or don't suit this machine.
+    """
+    compute = _settle(compute)
+    sampler = Sampler(checkpoint.architecture.vocab_size)
+    backend = _open_backend(checkpoint, compute, check_cancelled)
+    try:
+        check_cancelled()
+        pool = backend.allocate(1)
+        tokens = array("i", [0] * BLOCK_TOKENS)
+        step = Step((Span(tokens, 0, array("i", [0]), 1, 1, Sampling()),), bytearray(1))
+        sampler.draw(step, backend.forward(step))
+        pool.trim([0])
+    except BaseException:
+        backend.close()
+        raise
+    _release_free_heap()
+    return LoadedModel(checkpoint.architecture, backend, sampler)
+
+
+def _open_backend(
+    checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
+) -> Backend:
+    threads = compute.threads or _usable_cores()
+    from triolet.model._torch import TorchBackend
+
+    return TorchBackend(checkpoint, compute.device, compute.dtype, threads, check_cancelled)
+
+
+def _settle(compute: Compute) -> Compute:
+    """Check the settings, and replace each "auto" by a choice."""
+    device, dtype, backend = compute.device, compute.dtype, compute.backend
+    for flag, value, choices in (
+        ("backend", backend, ("auto", "torch", "cpu")),
+        ("dtype", dtype, ("auto", *_VALUE_BYTES)),
+        ("quantize", compute.quantize or "int8", ("int8",)),
+    ):
+        if value not in choices:
+            raise StartupError(f"--{flag} can't be {value!r}; choose from {', '.join(choices)}")
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
+        raise StartupError(f"--device can't be {device!r}; choose from auto, cpu, cuda, cuda:N")
+    if compute.threads is not None and not 1 <= compute.threads <= 1024:
+        raise StartupError(f"--threads can't be {compute.threads}; choose from 1 to 1024")
+
+    if device == "auto":
+        device = "cuda" if backend != "cpu" and not compute.quantize and _has_cuda() else "cpu"
+    elif device != "cpu" and not _has_cuda():
+        raise StartupError(
+            "there is no CUDA device that PyTorch can use; check the driver and that PyTorch was "
+            "built for CUDA, or use --device cpu"
+        )
+    suits_cpu_backend = False
+    if backend == "auto":
+        backend = "cpu" if suits_cpu_backend else "torch"
+    if backend == "cpu" and not suits_cpu_backend:
+        raise StartupError(
+            "the cpu back end computes in bfloat16 on the CPU; leave out --device and --dtype, "
+            "or use --backend torch"
+        )
+    if compute.quantize and backend != "cpu":
+        raise StartupError(
+            "--quantize needs the cpu back end; leave out --backend, --device and --dtype"
+        )
+    if dtype == "auto":  # On most CPUs, PyTorch is slow in anything but float32.
+        dtype = "float32" if (backend, device) == ("torch", "cpu") else "bfloat16"
+    return attrs.evolve(compute, device=device, dtype=dtype, backend=backend)
+
+
+def _has_cuda() -> bool:
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):  # The second is WSL's.
+        return False  # Without importing PyTorch, which takes seconds and hundreds of megabytes.
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _usable_cores() -> int:
+    """Physical cores, within the process's affinity and its cgroup's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    root = Path("/sys/fs/cgroup")
+    quotas = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]  # Version 1.
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        quotas += [[root / level / "cpu.max"] for level in (group, *group.parents)]
+    for files in quotas:
+        with contextlib.suppress(OSError, ValueError):  # No limit reads "max", or -1.
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                limits.append(max(1, round(quota / period)))
+    return min(limits)
+
+
+def _release_free_heap() -> None:
+    with contextlib.suppress(AttributeError):  # Only glibc has it, and only glibc needs it.
+        ctypes.CDLL(None).malloc_trim(0)

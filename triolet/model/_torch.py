@@ -1,0 +1,199 @@
+"""The reference back end: the forward pass in plain PyTorch, on any device."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS, Span, Step
+from triolet.model._architecture import Layer, Linear
+from triolet.model._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
+from triolet.model._checkpoint import Checkpoint
+from triolet.model._pool import HostPool, round_up
+
+_PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
+_LIBRARY_BYTES = 96 << 20  # What the allocator and the BLAS library keep for themselves.
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: str,
+        dtype: str,
+        threads: int,
+        check_cancelled: Callable[[], None],
+    ) -> None:
+        self._model = model = checkpoint.architecture
+        self._device = _open_device(device)
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        torch.set_num_threads(threads)
+        try:
+            self._weights = self._load(checkpoint, check_cancelled)
+        except torch.OutOfMemoryError:
+            raise StartupError(f"the model does not fit on {device}; try a smaller one") from None
+        self._frequencies = torch.tensor(model.rope_frequencies, device=self._device)
+        width = round_up(model.vocab_size, LOGITS_MULTIPLE)
+        self._logits = torch.ones(MAX_STEP_DRAWS, width, device="cpu", dtype=torch.float32)
+        self._kv = torch.empty(0)  # [blocks, layers, keys or values, positions, KV heads, head_dim]
+        self._block_shape = (len(model.layers), 2, BLOCK_TOKENS, model.num_kv_heads, model.head_dim)
+
+        self.description = f"torch back end, {dtype}, {device}"
+        self.weight_bytes = sum(weight.nbytes for weight in self._weights.values())
+        block_bytes = torch.Size(self._block_shape).numel() * self._dtype.itemsize
+        self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
+        self.transient_bytes = _LIBRARY_BYTES
+        self.max_blocks: int | None = None
+        if self._device.type == "cpu":
+            self.transient_bytes += self._temporary_bytes()
+        else:
+            free, _ = torch.cuda.mem_get_info(self._device)
+            self.max_blocks = max(0, int(0.9 * free) - self._temporary_bytes()) // self.block_bytes
+
+    def _load(
+        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
+    ) -> dict[object, Tensor]:
+        weights: dict[object, Tensor] = {}
+        for name in self._model.norms:
+            weights[name] = torch.from_numpy(checkpoint.read(name)).to(self._device, self._dtype)
+        for linear in dict.fromkeys((self._model.embedding, *self._model.linears)):
+            weight = torch.empty(
+                linear.outputs, linear.inputs, device=self._device, dtype=self._dtype
+            )
+            for first, piece in checkpoint.read_weight(linear):
+                check_cancelled()
+                weight[first : first + len(piece)] = torch.from_numpy(piece)
+            weights[linear] = weight
+            if linear.bias:
+                weights[linear, "bias"] = torch.from_numpy(checkpoint.read_bias(linear)).to(weight)
+        return weights
+
+    def _temporary_bytes(self) -> int:
+        """A bound on the tensors that are alive at once in a step, were all of them float32."""
+        model = self._model
+        attention = model.num_heads * (3 * _PAGE_TOKENS + 12 * model.head_dim)
+        row = 6 * model.hidden_size + 4 * model.mlp_size + attention
+        return 4 * (MAX_STEP_TOKENS * row + MAX_STEP_DRAWS * model.vocab_size)
+
+    def allocate(self, num_blocks: int) -> Pool:
+        pool: HostPool | _DevicePool
+        if self._device.type == "cpu":
+            pool = HostPool(num_blocks, self.block_bytes)
+        else:
+            pool = _DevicePool(num_blocks, self.block_bytes, self._device)
+        values = torch.as_tensor(pool.blocks).view(self._dtype)
+        used = torch.Size(self._block_shape).numel()
+        self._kv = values[:, :used].view(num_blocks, *self._block_shape)
+        return pool
+
+    def close(self) -> None:
+        self._weights.clear()
+        self._kv = self._logits = torch.empty(0)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> NDArray[np.float32]:
+        model = self._model
+        embedding = self._weights[model.embedding]
+        states = {  # Of the spans that are still here, by index: [tokens, hidden_size].
+            i: embedding[self._ids(span.tokens[span.start :])] for i, span in enumerate(step.spans)
+        }
+        for number, layer in enumerate(model.layers):
+            states = {i: state for i, state in states.items() if not step.left[i]}
+            if not states:
+                break
+            spans = [step.spans[i] for i in states]
+            x = self._layer(number, layer, torch.cat(list(states.values())), spans)
+            sizes = [len(state) for state in states.values()]
+            states = dict(zip(states, torch.split(x, sizes), strict=True))
+
+        ends = np.cumsum([span.num_draws for span in step.spans]).tolist()
+        draws = {i: step.spans[i].num_draws for i in states if step.spans[i].num_draws}
+        if draws:
+            x = torch.cat([states[i][-count:] for i, count in draws.items()])
+            logits = self._linear(self._norm(x, model.final_norm), model.head)
+            for i, rows in zip(draws, torch.split(logits, list(draws.values())), strict=True):
+                self._logits[ends[i] - len(rows) : ends[i], : model.vocab_size] = rows
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # Only now may the blocks go to someone else.
+        return self._logits.numpy()[: ends[-1]]
+
+    def _layer(self, number: int, layer: Layer, x: Tensor, spans: Sequence[Span]) -> Tensor:
+        qkv = self._linear(self._norm(x, layer.attention_norm), layer.qkv)
+        qkv = qkv.view(len(x), -1, self._model.head_dim)
+        pieces = torch.split(qkv, [len(span.tokens) - span.start for span in spans])
+        attended = [self._attend(number, *pair) for pair in zip(spans, pieces, strict=True)]
+        x = x + self._linear(torch.cat(attended), layer.output)
+        gate, up = self._linear(self._norm(x, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
+        return x + self._linear(functional.silu(gate) * up, layer.down)
+
+    def _attend(self, layer: int, span: Span, qkv: Tensor) -> Tensor:
+        """Store one span's new keys and values, then attend over all that it has."""
+        model, kv = self._model, self._kv[:, layer]
+        positions = torch.arange(len(span.tokens), device=self._device)
+        blocks, slots = self._ids(span.blocks)[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        new = positions[span.start :]
+        q, k, v = torch.split(qkv, [model.num_heads, model.num_kv_heads, model.num_kv_heads], dim=1)
+        kv[blocks[new], 0, slots[new]] = self._rotate(k, new).to(self._dtype)
+        kv[blocks[new], 1, slots[new]] = v
+
+        q = self._rotate(q, new) * model.head_dim**-0.5
+        q = q.view(len(q), model.num_kv_heads, -1, model.head_dim)  # [tokens, KV heads, group, dim]
+        attended = torch.zeros_like(q)
+        log_total = torch.full_like(q[..., :1], -torch.inf)  # Of the softmax's denominator so far.
+        for page in torch.split(positions, _PAGE_TOKENS):
+            k, v = kv[blocks[page], :, slots[page]].float().unbind(1)  # [page, KV heads, dim]
+            scores = torch.einsum("thgd,phd->thgp", q, k)
+            scores.masked_fill_((page > new[:, None])[:, None, None], -torch.inf)
+            before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
+            attended *= (before - log_total).exp()
+            attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
+        return attended.flatten(1).to(self._dtype)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None, None] * self._frequencies  # [tokens, 1, head_dim / 2]
+        cos, sin = angles.cos(), angles.sin()
+        a, b = x.float().chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+    def _norm(self, x: Tensor, name: str) -> Tensor:
+        normal = functional.rms_norm(x.float(), x.shape[-1:], eps=self._model.norm_epsilon)
+        return normal.to(self._dtype) * self._weights[name]
+
+    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return functional.linear(x, self._weights[linear], self._weights.get((linear, "bias")))
+
+    def _ids(self, ids: Sequence[int]) -> Tensor:
+        return torch.tensor(np.asarray(ids), dtype=torch.int64, device=self._device)
+
+
+class _DevicePool:
+    def __init__(self, num_blocks: int, block_bytes: int, device: torch.device) -> None:
+        self.blocks = torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=device)
+
+    def trim(self, blocks: Sequence[int]) -> None:
+        """A device's memory stays with the pool."""
+
+    def read_block(self, block: int, into: memoryview) -> None:
+        into.cast("B")[:] = self.blocks[block].cpu().numpy().data
+
+    def write_block(self, block: int, data: memoryview) -> None:
+        self.blocks[block] = torch.tensor(np.frombuffer(data, np.uint8))
+
+
+def _open_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise StartupError(
+            f"PyTorch finds no device {name}; check the driver and that PyTorch was built for "
+            "CUDA, or use --device cpu"
+        )
+    return device
