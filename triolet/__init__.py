@@ -1,1 +1,41 @@
 """A language-model streaming runtime on Trio, where leaving frees everything."""
+
+from triolet._errors import (
+    ConversationBusyError,
+    DeadlineError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestTooLargeError,
+    RuntimeClosedError,
+    StalledError,
+    StartupError,
+    TrioletError,
+)
+from triolet._open import open_runtime
+from triolet.runtime._conversation import Conversation
+from triolet.runtime._runtime import Runtime
+from triolet.runtime._statistics import Statistics
+from triolet.runtime._stream import Chunk, Continuation, Reply, Stream, Usage
+
+__all__ = [
+    "Chunk",
+    "Continuation",
+    "Conversation",
+    "ConversationBusyError",
+    "DeadlineError",
+    "GenerationError",
+    "InvalidRequestError",
+    "OverloadedError",
+    "Reply",
+    "RequestTooLargeError",
+    "Runtime",
+    "RuntimeClosedError",
+    "StalledError",
+    "StartupError",
+    "Statistics",
+    "Stream",
+    "TrioletError",
+    "Usage",
+    "open_runtime",
+]

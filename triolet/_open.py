@@ -1,0 +1,167 @@
+"""Wires a model to a runtime."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+
+import trio
+
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS
+from triolet._settings import DEFAULT_MODEL, RuntimeSettings
+from triolet._units import format_size
+from triolet.runtime import _budget
+from triolet.runtime._runtime import Runtime
+from triolet.runtime._system import free_bytes, resident_bytes, trim_heap
+from triolet.runtime._worker import ModelThread, ThreadWorker
+
+logger = logging.getLogger("triolet")
+
+
+def open_runtime(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    threads: int | None = None,
+    backend: str | None = None,
+    quantize: str | None = None,
+    no_speculate: bool | None = None,
+    memory_budget: str | int | None = None,
+    cache_size: str | int | None = None,
+    cache_ttl: str | float | None = None,
+    max_running: int | None = None,
+    max_waiting: int | None = None,
+    request_timeout: str | float | None = None,
+    stall_timeout: str | float | None = None,
+) -> AbstractAsyncContextManager[Runtime]:
+    """Load *model*, a hub name or a folder, and generate with it while the block is open.
+
+    The keywords are the flags of ``triolet serve``, and None means the flag's default. Here
+    *memory_budget* bounds what the runtime adds to the process.
+
+    Cancellation:
+        Loading stops between tensors; a download or a compilation is waited for. Leaving stops
+        the model within a layer and frees it. Streams still open raise `RuntimeClosedError`.
+
+    Raises:
+        StartupError: For a bad setting, an unusable checkpoint or too small a budget.
+    """
+    keywords = dict(locals())
+    name = os.fspath(keywords.pop("model"))
+    return open_with_settings(name, RuntimeSettings(**keywords), owns_process=False)
+
+
+@asynccontextmanager
+async def open_with_settings(
+    name: str, settings: RuntimeSettings, *, owns_process: bool
+) -> AsyncIterator[Runtime]:
+    """With *owns_process*, the budget also covers what the process held before."""
+    baseline = 0 if owns_process else resident_bytes()
+    thread, loaded, cancelled = ModelThread(), ExitStack(), threading.Event()
+
+    def check_cancelled() -> None:
+        if cancelled.is_set():
+            raise InterruptedError
+
+    with thread.running():
+        try:
+            await trio.lowlevel.checkpoint()
+            make_runtime = await thread.call(
+                lambda: _load(name, settings, baseline, thread, loaded, check_cancelled),
+                hurry=cancelled.set,
+            )
+            runtime = make_runtime()
+            async with runtime._running():
+                yield runtime
+        finally:
+            with trio.CancelScope(shield=True):
+                await thread.call(loaded.close)
+
+
+def _load(
+    name: str,
+    settings: RuntimeSettings,
+    baseline: int,
+    thread: ModelThread,
+    loaded: ExitStack,
+    check_cancelled: Callable[[], None],
+) -> Callable[[], Runtime]:
+    # Imported here, so that `import triolet` is quick and these count against the budget.
+    from triolet.model._checkpoint import open_checkpoint
+    from triolet.model._load import Compute, estimate_bytes, load_model
+    from triolet.model._tokenizer import load_tokenizer
+
+    checkpoint = open_checkpoint(name)
+    max_context = checkpoint.architecture.max_context
+    compute = Compute(
+        device=settings.device,
+        dtype=settings.dtype,
+        threads=settings.threads,
+        backend=settings.backend,
+        quantize=settings.quantize,
+    )
+    tokenizer = load_tokenizer(
+        checkpoint.folder, checkpoint.architecture.vocab_size, checkpoint.end_tokens
+    )
+    trim_heap()
+    to_load = estimate_bytes(checkpoint, compute)
+    held = max(0, resident_bytes() - baseline)
+    budget = _settle_budget(
+        settings.memory_budget, _budget.least_budget(held + to_load, max_context), held
+    )
+
+    model = load_model(checkpoint, compute, check_cancelled)
+    loaded.callback(trim_heap)
+    loaded.callback(model.close)
+    trim_heap()
+    host_weights = model.weight_bytes if model.pool_on_host else 0
+    division = _budget.divide(
+        budget,
+        # The rest of an embedding program may have shrunk meanwhile.
+        resident=max(resident_bytes() - baseline, host_weights) + model.transient_bytes,
+        block_bytes=model.block_bytes,
+        device_blocks=None if model.pool_on_host else model.max_blocks,
+        max_context=max_context,
+        max_requests=settings.max_running + settings.max_waiting,
+    )
+    model.allocate(division.num_blocks)
+    logger.info("loaded %s: %s", name, model.description)
+    logger.info("%s", division.describe(host_weights))
+    if (pool_tokens := division.num_blocks * BLOCK_TOKENS) < max_context:
+        logger.warning(
+            "the budget limits the context to %d of the model's %d tokens", pool_tokens, max_context
+        )
+    return lambda: Runtime(
+        name=name,
+        model=model,
+        worker=ThreadWorker(thread, model),
+        tokenizer=tokenizer,
+        max_context=max_context,
+        division=division,
+        settings=settings,
+    )
+
+
+def _settle_budget(asked: int | None, needed: int, held: int) -> int:
+    possible = held + free_bytes()
+    if asked is None:
+        if possible < needed:
+            raise StartupError(
+                f"this model needs {format_size(needed)}, but the machine or its cgroup has only "
+                f"{format_size(possible)} free; free some, or choose a smaller model"
+            )
+        return needed + (possible - needed) // 2
+    if asked < needed:
+        raise _budget.too_small(asked, needed)
+    if asked > possible:
+        logger.warning(
+            "the memory budget of %s is more than the %s that is free",
+            format_size(asked),
+            format_size(possible),
+        )
+    return asked

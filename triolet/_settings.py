@@ -1,0 +1,149 @@
+"""Every setting, once. Flags, ``TRIOLET_*`` variables and keywords are all made from these."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from triolet._errors import StartupError
+from triolet._units import parse_seconds, parse_size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+S = TypeVar("S", bound=attrs.AttrsInstance)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "TRIOLET_" + name.upper()
+
+
+def from_environment(kind: type[S], given: Mapping[str, Any] | None = None) -> S:
+    """Take each setting from *given*, or else from its variable, or else its default."""
+    values = {}
+    for name in attrs.fields_dict(kind):
+        value = (given or {}).get(name)
+        values[name] = value if value not in (None, ()) else os.environ.get(variable(name)) or None
+    return kind(**values)
+
+
+def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning: str) -> Any:
+    def convert(value: object, field: attrs.Attribute[Any]) -> object:
+        value = default if value is None else value
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise StartupError(f"{flag(field.name)} ({field.name}=): {error}") from None
+
+    return attrs.field(
+        default=None,
+        converter=attrs.Converter(convert, takes_field=True),
+        metadata={"metavar": metavar, "help": meaning, "default": default},
+    )
+
+
+def _integer(low: int, high: float = math.inf) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not (re.fullmatch(r"[0-9]+", str(value).strip()) and low <= int(str(value)) <= high):
+            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise ValueError(f"{value!r} is not a whole number {bounds}")
+        return int(str(value))
+
+    return parse
+
+
+def _choice(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        name = str(value).strip().lower().removeprefix("torch.")
+        name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
+        if name not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+        return name
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return _choice(*yes, *no)(value) in yes
+
+
+def _timeout(value: str | float) -> float:
+    if (seconds := parse_seconds(value)) == 0:
+        raise ValueError("0 would cut every request; write never to turn it off")
+    return seconds
+
+
+def _api_key(value: object) -> str:
+    if not re.fullmatch(r"[!-~]+", key := str(value).strip()):
+        raise ValueError("a key must be printable ASCII without spaces, and not empty")
+    return key
+
+
+def _origins(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
+    text = value if isinstance(value, str) else ",".join(value)
+    origins = tuple(origin.lower().rstrip("/") for origin in text.replace(",", " ").split())
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+            raise ValueError(f"{origin!r} is not an origin; write it like https://example.com or *")
+    return origins
+
+
+@attrs.frozen(kw_only=True)
+class RuntimeSettings:
+    device: str = _setting(str, "auto", "NAME", "auto, cpu, cuda or cuda:N.")
+    dtype: str = _setting(
+        _choice("auto", "bfloat16", "float16", "float32"),
+        "auto",
+        "NAME",
+        "auto, bfloat16, float16 or float32.",
+    )
+    threads: int | None = _setting(
+        _integer(1, 1024), None, "N", "Compute threads. Default: the cores that it may use."
+    )
+    backend: str = _setting(_choice("auto", "torch", "cpu"), "auto", "NAME", "auto, torch or cpu.")
+    quantize: str | None = _setting(_choice("int8"), None, "int8", "Quantize weights at load.")
+    no_speculate: bool = _setting(_switch, False, "", "Turn speculation by prompt lookup off.")
+    memory_budget: int | None = _setting(
+        parse_size,
+        None,
+        "SIZE",
+        "Ceiling on resident memory. Default: the model, and half of what is free beyond it.",
+    )
+    cache_size: int | None = _setting(
+        parse_size, None, "SIZE", "Ceiling on cached prefixes. Default: the whole KV pool."
+    )
+    cache_ttl: float = _setting(parse_seconds, "10m", "TIME", "A prefix's life since its last use.")
+    max_running: int = _setting(_integer(1), 64, "N", "Requests computed at a time.")
+    max_waiting: int = _setting(_integer(0), 256, "N", "Requests queued; beyond that, 429.")
+    request_timeout: float = _setting(
+        _timeout, "never", "TIME", "One deadline over queue, prefill and decode."
+    )
+    stall_timeout: float = _setting(
+        _timeout, "60s", "TIME", "Patience with a client that reads nothing."
+    )
+
+
+@attrs.frozen(kw_only=True)
+class AccessSettings:
+    api_key: str | None = _setting(_api_key, None, "KEY", "Require this key of clients.")
+    cors_origin: tuple[str, ...] = _setting(
+        _origins, (), "ORIGIN", "Let pages from this origin call the API. May be repeated."
+    )
+
+
+@attrs.frozen(kw_only=True)
+class ServerSettings:
+    host: str = _setting(str, "127.0.0.1", "HOST", "The address to listen on.")
+    port: int = _setting(_integer(0, 65535), 8000, "PORT", "The port; 0 picks a free one.")
+    drain_timeout: float = _setting(
+        parse_seconds, "25s", "TIME", "How long replies may go on after SIGTERM."
+    )

@@ -1,0 +1,1 @@
+"""Request scopes, the scheduler, the block pool, the prefix cache and the memory budget."""

@@ -1,0 +1,130 @@
+"""Divides the memory budget at start-up, and keeps count of the part that traffic fills."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+
+from triolet._errors import OverloadedError, StartupError
+from triolet._protocol import BLOCK_TOKENS
+from triolet._units import MIB, format_size
+
+REQUEST_BYTES = 64 * 1024  # An open request's tasks, channel and chunks.
+TOKEN_BYTES = 24  # What a request keeps for each token: copies of its id, and its text.
+NODE_BYTES = 512  # The cache's entry for a block.
+MIN_BUFFER_BYTES = 16 * MIB
+MIN_BLOCKS = 16
+
+
+def headroom_bytes(max_context: int) -> int:
+    """For what is brief or uncounted: parsing, tokenizing, garbage and the heap's gaps."""
+    return 48 * MIB + 512 * max_context
+
+
+def least_budget(model_bytes: int, max_context: int) -> int:
+    """The budget below which there is no room for a KV pool at all."""
+    return model_bytes + headroom_bytes(max_context) + MIN_BUFFER_BYTES
+
+
+def too_small(budget: int, needed: int) -> StartupError:
+    suggestion = format_size((needed // (64 * MIB) + 2) * 64 * MIB)
+    return StartupError(
+        f"a memory budget of {format_size(budget)} is too small: this model needs at least "
+        f"{format_size(needed)}; raise --memory-budget (memory_budget= in Python) to {suggestion} "
+        "or more, or choose a smaller model"
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Division:
+    """Where the budget goes."""
+
+    budget: int
+    resident: int  # Measured once the model was warm.
+    headroom: int
+    buffers: int
+    num_blocks: int
+    block_bytes: int
+
+    def describe(self, weight_bytes: int) -> str:
+        return (
+            f"memory budget {format_size(self.budget)}: weights {format_size(weight_bytes)}, "
+            f"code and scratch {format_size(max(0, self.resident - weight_bytes))}, "
+            f"request buffers {format_size(self.buffers)}, headroom {format_size(self.headroom)}, "
+            f"KV pool {format_size(self.num_blocks * self.block_bytes)} "
+            f"({self.num_blocks * BLOCK_TOKENS:,} tokens)"
+        )
+
+
+def divide(
+    budget: int,
+    *,
+    resident: int,
+    block_bytes: int,
+    device_blocks: int | None,
+    max_context: int,
+    max_requests: int,
+) -> Division:
+    """Give buffers what a full queue needs, up to a third of what is spare, and the pool the rest.
+
+    Args:
+        device_blocks: How many blocks fit on the device, if the pool is not in host memory.
+    """
+    block_cost = NODE_BYTES + (block_bytes if device_blocks is None else 0)
+    needed = least_budget(resident, max_context) + MIN_BLOCKS * block_cost
+    if budget < needed:
+        raise too_small(budget, needed)
+    wanted = 64 * MIB + max_requests * (2 * REQUEST_BYTES + TOKEN_BYTES * max_context)
+    buffers = min(wanted, MIN_BUFFER_BYTES + (budget - needed) // 3)
+    headroom = headroom_bytes(max_context)
+    num_blocks = (budget - resident - headroom - buffers) // block_cost
+    return Division(
+        budget=budget,
+        resident=resident,
+        headroom=headroom,
+        buffers=buffers,
+        num_blocks=num_blocks if device_blocks is None else min(num_blocks, device_blocks),
+        block_bytes=block_bytes,
+    )
+
+
+@attrs.define(eq=False)
+class Buffers:
+    """The bytes that requests, bodies and connections may hold between them."""
+
+    total: int
+    used: int = 0
+
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[Reservation]:
+        reservation = Reservation(self)
+        reservation.resize(size)
+        try:
+            yield reservation
+        finally:
+            reservation.resize(0)
+
+
+@attrs.define(eq=False)
+class Reservation:
+    """A part of the memory budget, from `Runtime.reserve`."""
+
+    _buffers: Buffers
+    _size: int = 0
+
+    def resize(self, size: int) -> None:
+        """Hold *size* bytes in all. Shrinking always works.
+
+        Raises:
+            OverloadedError: Unless as much again would stay free. That way large holders are
+                refused first, and can't shut out small ones such as a health check.
+        """
+        used = self._buffers.used + size - self._size
+        if size > self._size and used + size > self._buffers.total:
+            raise OverloadedError(
+                f"the {format_size(self._buffers.total)} of the memory budget that is set aside "
+                "for requests is in use; retry shortly, or raise --memory-budget"
+            )
+        self._buffers.used, self._size = used, size

@@ -1,0 +1,61 @@
+"""Checks on single values from a caller. Each error names the field."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import re
+import reprlib
+from contextlib import suppress
+from typing import cast
+
+from triolet._errors import InvalidRequestError
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def describe(value: object) -> str:
+    """A short, ASCII form of *value* for an error message."""
+    if isinstance(value, int) and abs(value) > 10**30:
+        return "a number that large"
+    return reprlib.repr(value).encode("ascii", "backslashreplace").decode()
+
+
+def check_number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if low <= (number := float(value)) <= high:  # Which NaN is not.
+                return number
+    message = f"{name} must be a number{_between(low, high)}, not {describe(value)}"
+    raise InvalidRequestError(message, name)
+
+
+def check_integer(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, what: str = ""
+) -> int:
+    if isinstance(value, float) and value.is_integer():  # JSON doesn't tell 64.0 from 64.
+        value = int(value)
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if is_integer and low <= (integer := operator.index(cast(int, value))) <= high:
+        return integer
+    message = f"{what or name} must be an integer{_between(low, high)}, not {describe(value)}"
+    raise InvalidRequestError(message, name)
+
+
+def check_text(name: str, value: object, max_length: float = math.inf) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{name} must be a string, not {describe(value)}", name)
+    if len(value) > max_length:
+        message = f"{name} has {len(value)} characters, and the limit is {max_length}"
+        raise InvalidRequestError(message, name)
+    if not value.isascii() and (match := _SURROGATE.search(value)):
+        message = f"{name} is not valid Unicode: it has a lone surrogate at index {match.start()}"
+        raise InvalidRequestError(message, name)
+    return value
+
+
+def _between(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low} to {high}"
+    return f" of at least {low}" if low > -math.inf else ""

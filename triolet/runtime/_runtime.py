@@ -1,0 +1,302 @@
+"""The runtime as its users see it."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from typing import Any, Unpack
+
+import attrs
+import prometheus_client
+import trio
+
+from triolet._errors import (
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    RuntimeClosedError,
+    TrioletError,
+)
+from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
+from triolet._settings import RuntimeSettings
+from triolet.runtime._blocks import BlockPool, PrefixCache
+from triolet.runtime._budget import REQUEST_BYTES, TOKEN_BYTES, Buffers, Division, Reservation
+from triolet.runtime._conversation import Conversation
+from triolet.runtime._engine import Engine
+from triolet.runtime._ledger import Ledger
+from triolet.runtime._metrics import StatisticsCollector
+from triolet.runtime._options import (
+    Options,
+    Terms,
+    given,
+    make_recipe,
+    take_request_id,
+    take_timeout,
+)
+from triolet.runtime._prompts import Prompt, PromptReader
+from triolet.runtime._request import Request, unwrap_lone_exception
+from triolet.runtime._scheduler import Scheduler
+from triolet.runtime._statistics import MemoryStatistics, RequestStatistics, Statistics
+from triolet.runtime._stream import Continuation, Reply, Stream
+from triolet.runtime._system import resident_bytes
+from triolet.runtime._worker import Worker
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    max_context: int  # Tokens of a prompt and its reply, by the model or by the pool.
+    max_requests: int  # Running and waiting.
+    buffer_bytes: int  # What `Runtime.reserve` and open requests share.
+
+
+class Runtime:
+    """A loaded model, ready to generate. Made by `triolet.open_runtime`.
+
+    Attributes:
+        model: The name or folder that it was opened with.
+        limits: What it can take.
+        metrics: Its Prometheus registry. Collect from it on the Trio thread.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        model: Model,
+        worker: Worker,
+        tokenizer: Tokenizer,
+        max_context: int,
+        division: Division,
+        settings: RuntimeSettings,
+    ) -> None:
+        cache_size = settings.cache_size
+        self._cache = PrefixCache(
+            BlockPool(model.num_blocks),
+            max_idle=model.num_blocks if cache_size is None else cache_size // model.block_bytes,
+            ttl=settings.cache_ttl,
+        )
+        scheduler = Scheduler(
+            model,
+            self._cache,
+            max_running=settings.max_running,
+            speculate=not settings.no_speculate,
+        )
+        self._engine = Engine(scheduler, worker)
+        self._tokenizer = tokenizer
+        self._prompts = PromptReader(tokenizer, max_context, model.num_blocks * BLOCK_TOKENS)
+        self._settings = settings
+        self._division = division
+        self._buffers = Buffers(division.buffers)
+        self._requests: set[Request] = set()
+        self._request_ended = trio.Event()
+        self._accepting = True
+        self.model = name
+        self.limits = Limits(
+            max_context=self._prompts.capacity,
+            max_requests=settings.max_running + settings.max_waiting,
+            buffer_bytes=division.buffers,
+        )
+        self.metrics = prometheus_client.CollectorRegistry()
+        self._ledger = Ledger(self.metrics)
+        self.metrics.register(StatisticsCollector(name, self.statistics, self._ledger))
+
+    @property
+    def accepting(self) -> bool:
+        """False once it is draining or closed, or its engine has died."""
+        return self._accepting
+
+    @asynccontextmanager
+    async def stream(
+        self, prompt: Prompt | Continuation, **options: Unpack[Options]
+    ) -> AsyncIterator[Stream]:
+        """Generate from *prompt* for as long as the block stays open.
+
+        Cancellation:
+            Entering is a checkpoint. Leaving by any route stops the relay and the generation,
+            then waits, shielded, until no step is using the request's KV blocks. Once the
+            ``async with`` is over, the request holds nothing.
+
+        Raises:
+            InvalidRequestError: On entry; `RequestTooLargeError` if the prompt could never fit.
+            OverloadedError: On entry, if the queue is full.
+            RuntimeClosedError: On entry or later.
+            DeadlineError, StalledError, GenerationError: When the runtime ends the request, it
+                cancels the block, and the ``async with`` raises the cause.
+        """
+        settings, values = self._settings, given(options)
+        request_id = take_request_id(values)
+        with self._ledger.open(request_id) as entry:
+            timeout = take_timeout(values, "timeout", math.inf)
+            terms = Terms(
+                request_id=request_id,
+                timeout=min(timeout, settings.request_timeout),
+                stall_timeout=take_timeout(values, "stall_timeout", settings.stall_timeout),
+            )
+            request = Request(self._engine, self._tokenizer, terms, entry)
+            with self._admit(request) as reservation, request.scope():
+                await trio.lowlevel.checkpoint()
+                start = await self._prepare(prompt, values)
+                reservation.resize(self._request_bytes(start))
+                async with request.open(start, self.limits.max_context) as stream:
+                    yield stream
+
+    async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
+        """Return the whole reply. Cancellation and errors are as for `stream`."""
+        tokens = array("i")
+        async with self.stream(prompt, **options) as stream:
+            async for chunk in stream:
+                tokens.extend(chunk.token_ids)
+        assert stream.finish_reason is not None
+        return Reply(
+            text=stream.text,
+            token_ids=tuple(tokens),
+            finish_reason=stream.finish_reason,
+            usage=stream.usage,
+        )
+
+    async def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Continuation:
+        """Check and tokenize a request, and return the start of its reply. Nothing is computed."""
+        values = given(options)
+        for name in values.keys() & attrs.fields_dict(Terms):
+            raise TypeError(f"{name} belongs to one stream; pass it to stream(), not to prepare()")
+        self._check_accepting()
+        return await self._prepare(prompt, values)
+
+    def conversation(
+        self,
+        system: str | None = None,
+        transcript: Sequence[Message] = (),
+        **options: Unpack[Options],
+    ) -> Conversation:
+        """Start a chat, or go on from *transcript*. The options are the defaults of every turn."""
+        return Conversation(self, system, transcript, options)
+
+    def statistics(self) -> Statistics:
+        blocks = self._cache.statistics()
+        num_running, num_waiting, num_paused = self._count_open()
+        return Statistics(
+            requests=RequestStatistics(
+                running=num_running,
+                waiting=num_waiting,
+                paused=num_paused,
+                completed=self._ledger.count("completed"),
+                cancelled=self._ledger.count("cancelled"),
+                failed=self._ledger.count("failed"),
+                rejected=self._ledger.count("rejected"),
+            ),
+            blocks=blocks,
+            memory=MemoryStatistics(
+                budget_bytes=self._division.budget,
+                cached_bytes=blocks.cached * self._division.block_bytes,
+                reserved_bytes=self._buffers.used,
+                rss_bytes=resident_bytes(),
+            ),
+            tokens=self._engine.scheduler.token_statistics(),
+        )
+
+    def clear_cache(self) -> int:
+        """Forget every cached prefix, and return how many blocks that freed at once.
+
+        Open requests go on unharmed, and their blocks are not cached when they end.
+        """
+        self._engine.wake()
+        return self._cache.clear()
+
+    async def drain(self, timeout: float) -> None:
+        """Refuse new requests, give open ones *timeout* seconds, and then interrupt the rest."""
+        self._accepting = False
+        with trio.move_on_after(timeout):
+            await trio.lowlevel.checkpoint()
+            while self._requests:
+                self._request_ended = trio.Event()
+                await self._request_ended.wait()
+        self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
+
+    def reserve(self, size: int) -> AbstractContextManager[Reservation]:
+        """Count *size* bytes of the caller's own against the memory budget while the block is open.
+
+        Raises:
+            OverloadedError: On entry, if they don't fit now.
+        """
+        return self._buffers.reserve(size)
+
+    def record_rejection(self, error: TrioletError, *, request_id: str | None = None) -> None:
+        """Count and log a request that a front end refused before it got to `stream`."""
+        with self._ledger.open(take_request_id({"request_id": request_id})) as entry:
+            entry.close(error)
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        """Run the engine. If it dies, the block is cancelled and raises the cause."""
+
+        async def run_engine() -> None:
+            try:
+                await self._engine.run()
+            except Exception as error:
+                self._interrupt_all(GenerationError(f"the engine died: {error!r}"))
+                raise
+
+        with unwrap_lone_exception():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(run_engine)
+                try:
+                    yield
+                finally:
+                    self._interrupt_all(RuntimeClosedError("the runtime has closed"))
+                    nursery.cancel_scope.cancel()
+
+    async def _prepare(self, prompt: Prompt | Continuation, values: dict[str, Any]) -> Continuation:
+        if isinstance(prompt, Continuation):
+            for name in values:
+                raise InvalidRequestError(f"a continuation already settles {name}", name)
+            await self._prompts.read(array("i", prompt._tokens))  # It may be another runtime's.
+            return prompt
+        recipe = make_recipe(values, self._tokenizer.vocab_size)
+        tokens = await self._prompts.read(prompt)
+        return Continuation(tokens.tobytes(), len(tokens), recipe)
+
+    def _request_bytes(self, start: Continuation) -> int:
+        max_tokens, capacity = start._recipe.max_tokens, self.limits.max_context
+        length = capacity if max_tokens is None else start._num_prompt_tokens + max_tokens
+        return REQUEST_BYTES + start._recipe.size_bytes + TOKEN_BYTES * min(length, capacity)
+
+    @contextmanager
+    def _admit(self, request: Request) -> Iterator[Reservation]:
+        self._check_accepting()
+        limit = self.limits.max_requests
+        # A paused request takes no place in the queue: a stalled reader must block nobody.
+        if len(self._requests) >= limit and sum(self._count_open()[:2]) >= limit:
+            raise OverloadedError(
+                f"the queue is full, with {limit} requests running or waiting; retry shortly, or "
+                "raise --max-waiting (max_waiting= in Python)"
+            )
+        with self._buffers.reserve(REQUEST_BYTES) as reservation:
+            self._requests.add(request)
+            try:
+                yield reservation
+            finally:
+                self._requests.remove(request)
+                self._request_ended.set()
+
+    def _count_open(self) -> tuple[int, int, int]:
+        running = waiting = paused = 0
+        for request in self._requests:
+            sequence = request.sequence
+            if sequence is not None and sequence.seated:
+                running += 1
+            elif sequence is None or sequence.wants_to_run:
+                waiting += 1
+            elif sequence.paused and not sequence.left:
+                paused += 1
+        return running, waiting, paused
+
+    def _check_accepting(self) -> None:
+        if not self._accepting:
+            raise RuntimeClosedError("the runtime is shutting down and takes no new requests")
+
+    def _interrupt_all(self, error: TrioletError) -> None:
+        self._accepting = False
+        for request in self._requests:
+            request.interrupt(error)

@@ -1,0 +1,40 @@
+"""Tokens to text, a piece at a time."""
+
+from __future__ import annotations
+
+import bisect
+import codecs
+from collections.abc import Callable
+
+
+class TextDecoder:
+    """Holds back half a character, and whatever could still become a stop string."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes], sorted_stops: tuple[str, ...]) -> None:
+        self.stopped = False
+        self._token_bytes = token_bytes
+        self._stops = sorted_stops
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def feed(self, token: int | None, *, last: bool = False) -> str:
+        """Return the text that is now certain. None stands for a token that has no text."""
+        data = b"" if token is None else self._token_bytes(token)
+        text = self._held + self._utf8.decode(data, last)
+        if not self._stops:
+            return text
+        matches = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)]
+        end = len(text) if last else self._start_of_possible_stop(text)
+        self._held = text[end:]
+        return text[:end]
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            tail = text[start:]
+            index = bisect.bisect_left(self._stops, tail)
+            if index < len(self._stops) and self._stops[index].startswith(tail):
+                return start
+        return len(text)
