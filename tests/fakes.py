@@ -1,0 +1,135 @@
+"""A model whose output depends on what is in its blocks, so that a wrong block changes the text."""
+
+import zlib
+from array import array
+from contextlib import asynccontextmanager
+
+import trio
+
+from triolet._protocol import BLOCK_TOKENS
+from triolet._settings import RuntimeSettings
+from triolet.runtime._budget import Division
+from triolet.runtime._runtime import Runtime
+
+END = 256  # Below it, a token is a byte.
+POISON = -1
+
+
+def next_token(history, sampling):
+    """Mostly the letter after the last, so that drafts are often right, and now and then wrong."""
+    if sampling.logit_bias:
+        forced = [token for token, _ in sampling.logit_bias]
+        return forced[(forced.index(history[-1]) + 1) % len(forced) if history[-1] in forced else 0]
+    seed = sampling.seed % 2**32 if sampling.temperature else 0
+    digest = zlib.crc32(array("i", history), seed)
+    return 97 + (digest // 8 % 7 if digest % 8 == 0 else (history[-1] - 96) % 7)
+
+
+def expected_tokens(prompt, count, sampling):
+    history = list(prompt)
+    for _ in range(count):
+        history.append(next_token(history, sampling))
+    return history[len(prompt) :]
+
+
+class FakeTokenizer:
+    vocab_size = 257
+    end_tokens = frozenset({END})
+
+    def encode(self, prompt, limit):
+        if not isinstance(prompt, str):
+            prompt = (
+                "".join(f"<{each['role']}>{each['content']}" for each in prompt) + "<assistant>"
+            )
+        return list(prompt.encode())
+
+    def token_bytes(self, token):
+        return b"" if token == END else bytes([token])
+
+
+class FakeModel:
+    """A position's "keys and values" are its token."""
+
+    block_bytes = 4 * BLOCK_TOKENS
+    attention_break_even = 1000
+
+    def __init__(self, num_blocks=64, max_step_tokens=32, max_step_draws=16):
+        self.num_blocks = num_blocks
+        self.max_step_tokens, self.max_step_draws = max_step_tokens, max_step_draws
+        self.blocks = [array("i", [POISON] * BLOCK_TOKENS) for _ in range(num_blocks)]
+
+    def run(self, step):
+        assert sum(len(span.tokens) - span.start for span in step.spans) <= self.max_step_tokens
+        assert sum(span.num_draws for span in step.spans) <= self.max_step_draws
+        for span, left in zip(step.spans, step.left, strict=True):
+            for position in range(span.start, len(span.tokens)):
+                block, slot = divmod(position, BLOCK_TOKENS)
+                self.blocks[span.blocks[block]][slot] = POISON if left else span.tokens[position]
+        return [self._draw(span) for span in step.spans]
+
+    def trim(self, blocks):
+        for block in blocks:
+            self.blocks[block] = array("i", [POISON] * BLOCK_TOKENS)
+
+    def _draw(self, span):
+        stored = array("i", b"".join(self.blocks[block] for block in span.blocks))
+        ends = range(len(span.tokens) - span.num_draws + 1, len(span.tokens) + 1)
+        return [next_token(stored[:end], span.sampling) for end in ends]
+
+
+class FakeWorker:
+    """Takes its time on Trio's clock, which a thread could not."""
+
+    def __init__(self, model=None, *, layers=2, seconds_per_layer=0.001):
+        self.model = model or FakeModel()
+        self.layers, self.seconds_per_layer = layers, seconds_per_layer
+        self.layers_run = 0
+        self.steps = []  # For each, how many tokens each span computed.
+        self.trimmed = []
+        self.fails = lambda step: False
+
+    async def run(self, step):
+        self.steps.append([len(span.tokens) - span.start for span in step.spans])
+        try:
+            for _ in range(self.layers):
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if all(step.left):
+                    break
+                with trio.CancelScope(shield=True):
+                    await trio.sleep(self.seconds_per_layer)
+                self.layers_run += 1
+        except trio.Cancelled:
+            step.left[:] = b"\1" * len(step.left)
+            raise
+        if self.fails(step):
+            raise MemoryError("no room for this step")
+        return self.model.run(step)
+
+    async def trim(self, blocks):
+        await trio.lowlevel.checkpoint()
+        self.trimmed += blocks
+        self.model.trim(blocks)
+
+
+@asynccontextmanager
+async def open_fake_runtime(worker=None, *, max_context=1024, buffer_bytes=2**27, **settings):
+    worker = worker or FakeWorker()
+    model = worker.model
+    runtime = Runtime(
+        name="fake",
+        model=model,
+        worker=worker,
+        tokenizer=FakeTokenizer(),
+        max_context=max_context,
+        division=Division(
+            budget=2**30,
+            resident=0,
+            headroom=0,
+            buffers=buffer_bytes,
+            num_blocks=model.num_blocks,
+            block_bytes=model.block_bytes,
+        ),
+        settings=RuntimeSettings(**settings),
+    )
+    async with runtime._running():
+        yield runtime

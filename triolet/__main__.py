@@ -1,0 +1,3 @@
+from triolet._cli import main
+
+main(prog_name="triolet")

@@ -1,0 +1,68 @@
+"""The ``triolet`` command. Each subcommand imports what it needs when it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import click
+
+from triolet import _settings
+from triolet._errors import TrioletError
+from triolet._process import prepare_process
+from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings, from_environment
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrioletError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _flags(*kinds: type[attrs.AttrsInstance]) -> Callable[[Command], Command]:
+    """Add the model argument, and a flag for each of these classes' settings."""
+
+    def decorate(command: Command) -> Command:
+        for field in reversed([field for kind in kinds for field in attrs.fields(kind)]):
+            default, meaning = field.metadata["default"], field.metadata["help"]
+            command = click.option(
+                _settings.flag(field.name),
+                default=None,
+                is_flag=default is False or None,
+                multiple=default == (),
+                metavar=field.metadata["metavar"],
+                help=f"{meaning} Default: {default}." if default else meaning,
+            )(command)
+        model = click.argument("model", default=_settings.DEFAULT_MODEL, envvar="TRIOLET_MODEL")
+        return model(command)
+
+    return decorate
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="triolet")
+def main() -> None:
+    """A language-model server where leaving frees everything."""
+
+
+@main.command()
+@_flags(ServerSettings, AccessSettings, RuntimeSettings)
+def serve(model: str, **flags: Any) -> None:
+    """Serve MODEL, a hub name or a folder, to OpenAI clients and browsers.
+
+    Each flag is also a variable: --memory-budget is TRIOLET_MEMORY_BUDGET.
+    """
+    prepare_process()
+    from triolet._serve import serve
+
+    serve(
+        model,
+        from_environment(RuntimeSettings, flags),
+        from_environment(ServerSettings, flags),
+        from_environment(AccessSettings, flags),
+    )

@@ -1,0 +1,32 @@
+"""Process-wide settings, for when the process is Triolet's own. An embedded runtime makes none."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import logging
+import os
+import sys
+
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+
+
+def prepare_process(log_level: int = logging.INFO) -> None:
+    logger = logging.getLogger("triolet")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+    logger.setLevel(log_level)
+    # Neither has work for a pool of threads here, which would cost memory and start-up time.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # By default glibc grows a heap for each thread, and after one large body keeps the next.
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
+def settle_heap() -> None:
+    """Spare the collector what lives for ever, or each full pass would stall every stream."""
+    gc.freeze()

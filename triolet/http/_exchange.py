@@ -1,0 +1,182 @@
+"""One request and its response, over ASGI. It replaces quart-trio's handling in three ways.
+
+* The body is read only when a route asks for it, within limits and inside the memory budget.
+* A route can answer with a function, so that one ``async with`` encloses headers and body.
+* The first and the last send are shielded. A cancellation inside either leaves Hypercorn's
+  connection in a state from which it never closes.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, cast
+
+import quart
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable
+from quart.utils import encode_headers
+from quart_trio.asgi import TrioASGIHTTPConnection
+from quart_trio.wrappers import TrioResponse
+from werkzeug.datastructures import Headers
+
+from triolet import Runtime, StalledError
+from triolet._units import MIB, format_size
+from triolet.http import _json
+from triolet.http._problems import Problem, Refusal
+
+logger = logging.getLogger("triolet.http")
+
+BODY_SECONDS = 120
+BODY_PAUSE_SECONDS = 10
+DISCARD_SECONDS = 10
+BODY_COPIES = 6  # Its bytes, and its text at up to four bytes a character.
+CUTS_STALLS = "triolet.cuts_stalls"  # In the ASGI state, if a send gives up on a stalled client.
+
+_SCOPE_KEY = "triolet.exchange"
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class Deferred(TrioResponse):
+    """A response that *run* sends, through the `Exchange`. A disconnect cancels it."""
+
+    def __init__(self, run: Callable[[], Awaitable[None]]) -> None:
+        super().__init__()
+        self.headers.clear()
+        self.run: Callable[[], Awaitable[None]] | None = run
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> TrioResponse:
+    return TrioResponse(_json.dump(value), status, dict(headers or {}), "application/json")
+
+
+def current_exchange() -> Exchange:
+    return cast(Exchange, cast(dict[str, Any], quart.request.scope)[_SCOPE_KEY])
+
+
+class Exchange(TrioASGIHTTPConnection):
+    async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        self._receive, self._send = receive, send
+        self._cancel_scope = trio.CancelScope()
+        self._body_ended = trio.Event()
+        self._headers = Headers()
+        self.started = False
+        self.cuts_stalls = CUTS_STALLS in self.scope.get("state", {})
+
+        scope = self.scope = self.scope.copy()
+        request = self._create_request_from_scope(send)
+        offered = request.headers.get("x-request-id", "")
+        self.request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+        self._content_length = request.content_length or 0
+
+        with self._cancel_scope, ExitStack() as self._held:
+            cast(dict[str, Any], scope)[_SCOPE_KEY] = self
+            self._held.callback(cast(dict[str, Any], scope).pop, _SCOPE_KEY)
+            response = cast(TrioResponse, await self.app.handle_request(request))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch)
+                await self._respond(response)
+                nursery.cancel_scope.cancel()
+
+    async def read_json(self, runtime: Runtime) -> dict[str, Any]:
+        """The body, which counts against the memory budget until the response has been sent."""
+        limits = runtime.limits
+        most = min(max(8 * MIB, 32 * limits.max_context), limits.buffer_bytes // 14)
+        too_large = f"the body is larger than the limit of {format_size(most)}"
+        if self._content_length > most:
+            raise Refusal(413, "body_too_large", too_large)
+        reservation = self._held.enter_context(runtime.reserve(0))
+        parts, deadline = bytearray(), trio.current_time() + BODY_SECONDS
+        while not self._body_ended.is_set():
+            with trio.move_on_at(min(deadline, trio.current_time() + BODY_PAUSE_SECONDS)) as wait:
+                parts += await self._next_part()
+            if wait.cancelled_caught:
+                message = (
+                    f"the body paused for {BODY_PAUSE_SECONDS} s, or took over {BODY_SECONDS} s"
+                )
+                raise Refusal(408, "body_timeout", message)
+            if len(parts) > most:
+                raise Refusal(413, "body_too_large", too_large)
+            reservation.resize(BODY_COPIES * len(parts))
+        body = _json.to_utf8(bytes(parts))
+        del parts
+        num_values = await _json.count_values(body, 65_536 + limits.max_context)
+        reservation.resize(BODY_COPIES * len(body) + _json.VALUE_BYTES * num_values)
+        return _json.parse_object(body)
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.started = True
+        self._headers.update(headers)
+        self._headers["x-request-id"] = self.request_id
+        message = {"status": status, "headers": encode_headers(self._headers)}
+        with trio.CancelScope(shield=True):
+            await self._send(cast(Any, {"type": "http.response.start", **message}))
+
+    async def start_events(self) -> None:
+        await self.start(200, _EVENT_HEADERS)
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def send_json(
+        self, value: object, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        body = _json.dump(value)
+        framing = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.start(status, {**framing, **(headers or {})})
+        await self.write(body)
+
+    async def _next_part(self) -> bytes:
+        message = await self._receive()
+        if message["type"] != "http.request":
+            self._cancel_scope.cancel()
+            await trio.sleep_forever()
+        if not message.get("more_body"):
+            self._body_ended.set()
+        return message.get("body", b"")
+
+    async def _watch(self) -> None:
+        """Discard what is left of the body, and cancel the exchange on a disconnect."""
+        while True:
+            await self._next_part()
+
+    async def _respond(self, response: TrioResponse) -> None:
+        self._headers = response.headers
+        try:
+            if isinstance(response, Deferred):
+                await self._run(response)
+            else:
+                await self.start(response.status_code, {})
+                await self.write(await response.get_data(as_text=False))
+            self._held.close()
+            # Closing on a client that is still sending would reset it before it reads the answer.
+            with trio.move_on_after(DISCARD_SECONDS):
+                await self._body_ended.wait()
+            with trio.CancelScope(shield=True):
+                await self._send({"type": "http.response.body", "body": b"", "more_body": False})
+        except StalledError:
+            pass  # The connection has been cut.
+        except Exception:  # Nothing above would log an error that follows a disconnect.
+            logger.exception("request id=%s failed while it was answered", self.request_id)
+
+    async def _run(self, response: Deferred) -> None:
+        # Quart's objects die in reference cycles, so they must not keep a prompt alive.
+        run, response.run = response.run, None
+        assert run is not None
+        try:
+            await run()
+        except Exception as error:
+            if self.started:
+                raise
+            problem = Problem.of(error)
+            await self.send_json(problem.to_json(), problem.status, problem.headers)

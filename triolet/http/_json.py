@@ -1,0 +1,79 @@
+"""JSON in, within limits on what parsing may cost; JSON and events out."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import json
+from typing import Any
+
+import trio
+
+from triolet import InvalidRequestError
+
+MAX_DEPTH = 64
+VALUE_BYTES = 256  # What a parsed value can take, with the copies that checking it makes.
+_SLICE = 32 * 1024
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def dump(value: object) -> bytes:
+    """ASCII only, since some clients split lines at U+2028."""
+    return _encode(value).encode()
+
+
+def event(data: object, name: str | None = None, number: int | None = None) -> bytes:
+    head = "" if number is None else f"id: {number}\n"
+    head += "" if name is None else f"event: {name}\n"
+    return f"{head}data: {_encode(data)}\n\n".encode()
+
+
+def to_utf8(body: bytes) -> bytes:
+    """Windows tools save JSON as UTF-16, or with a byte-order mark."""
+    encoding = json.detect_encoding(body)
+    if encoding.startswith("utf-8"):
+        return body.removeprefix(codecs.BOM_UTF8)
+    try:
+        return body.decode(encoding).encode()
+    except UnicodeError as error:
+        raise InvalidRequestError(f"the body is not valid {encoding}: {error}") from None
+
+
+async def count_values(body: bytes, most: int) -> int:
+    """Measure the structure a slice at a time, since parsing it can't be interrupted."""
+    count = depth = 0
+    in_string = escaped = False
+    for start in range(0, len(body), _SLICE):
+        if start:
+            await trio.lowlevel.checkpoint()
+        piece = body[start + escaped : start + _SLICE].replace(b"\\\\", b"")
+        escaped = piece.endswith(b"\\")
+        parts = piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
+        structure = b"".join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+        count += len(structure)
+        if count > most:
+            raise InvalidRequestError(f"the body has more than {most} JSON values")
+        changes = map(_DEPTH_CHANGE.__getitem__, structure.replace(b",", b""))
+        depths = list(itertools.accumulate(changes, initial=depth))
+        if max(depths) > MAX_DEPTH:
+            raise InvalidRequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
+        depth = depths[-1]
+    return count
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    """Parse a body that `count_values` has passed. A field that is null counts as absent."""
+    try:
+        value = json.loads(body.decode())
+    except UnicodeDecodeError as error:
+        message = f"the body is not UTF-8: byte {error.start} is 0x{body[error.start]:02x}"
+        raise InvalidRequestError(message) from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return {name: field for name, field in value.items() if field is not None}

@@ -1,0 +1,101 @@
+"""Runs a generation for a client. Dialects differ only in how they read and write it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import attrs
+import trio
+
+from triolet import Chunk, InvalidRequestError, Runtime, StalledError, Stream
+from triolet.http._access import View
+from triolet.http._exchange import Exchange
+from triolet.http._problems import Problem
+
+HEARTBEAT_SECONDS = 5  # Keeps proxies patient, and finds out about a peer that has vanished.
+
+
+@attrs.frozen
+class Call:
+    """A request in the runtime's terms."""
+
+    prompt: Any
+    options: dict[str, Any]
+    streamed: bool
+    aliases: dict[str, str]  # For an option that the client sent under another name, that name.
+
+    @contextmanager
+    def in_clients_terms(self) -> Iterator[None]:
+        """Make errors name the field that the client sent."""
+        try:
+            yield
+        except InvalidRequestError as error:
+            if error.param not in self.aliases:
+                raise
+            alias = self.aliases[error.param]
+            raise InvalidRequestError(str(error).replace(error.param, alias), alias) from None
+
+
+class Writer(Protocol):
+    """One reply in a dialect's wire format."""
+
+    def whole(self, stream: Stream) -> object:
+        """The body of an unstreamed reply."""
+
+    def events(self, stream: Stream, chunks: Sequence[Chunk]) -> bytes:
+        """The events for these chunks and, after the last chunk, those that end the stream."""
+
+    def error_event(self, problem: Problem) -> bytes: ...
+
+
+def generates(view: View) -> View:
+    """Declare that a route generates, so that what it refuses is counted as a rejected request."""
+    vars(view)["generates"] = True
+    return view
+
+
+def stream_terms(exchange: Exchange) -> dict[str, Any]:
+    """The socket sees a slow client's progress long before the runtime does, so it is the judge."""
+    return {
+        "request_id": exchange.request_id,
+        "stall_timeout": math.inf if exchange.cuts_stalls else None,
+    }
+
+
+async def next_chunks(exchange: Exchange, stream: Stream) -> list[Chunk]:
+    while True:
+        with trio.move_on_after(HEARTBEAT_SECONDS):
+            return await stream.receive_ready()
+        await exchange.write(b": waiting\n\n")
+
+
+async def answer(runtime: Runtime, exchange: Exchange, call: Call, writer: Writer) -> None:
+    with call.in_clients_terms():
+        await _answer(runtime, exchange, call, writer)
+
+
+async def _answer(runtime: Runtime, exchange: Exchange, call: Call, writer: Writer) -> None:
+    """The end of a reply goes out after the block, so that by then the request holds nothing."""
+    request = runtime.stream(call.prompt, **call.options, **stream_terms(exchange))
+    if not call.streamed:
+        async with request as stream:
+            while await stream.receive_ready():
+                pass
+        await exchange.send_json(writer.whole(stream))
+        return
+    try:
+        async with request as stream:
+            await exchange.start_events()
+            while True:
+                events = writer.events(stream, await next_chunks(exchange, stream))
+                if stream.finish_reason:
+                    break
+                await exchange.write(events)
+    except Exception as error:
+        if not exchange.started or (isinstance(error, StalledError) and exchange.cuts_stalls):
+            raise
+        events = writer.error_event(Problem.of(error))  # Or SDKs take cut text for a whole reply.
+    await exchange.write(events)
