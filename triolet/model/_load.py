@@ -26,6 +26,8 @@ from triolet.model._sampler import Sampler
 
 _VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MIB = 1 << 20
+_NUMBA_BYTES = 64 * _MIB
+_COMPILER_BYTES = 128 * _MIB
 
 
 @attrs.frozen(kw_only=True)
@@ -90,6 +92,12 @@ class LoadedModel:
 def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
     """How far `load_model` will raise the process's resident memory, at its peak."""
     compute, model = _settle(compute), checkpoint.architecture
+    if compute.backend == "cpu":
+        from triolet.model._cpu._backend import measure
+
+        threads = compute.threads or _usable_cores()
+        size, is_compiled = measure(model, bool(compute.quantize), threads)
+        return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
     library = 0 if "torch" in sys.modules else 260 * _MIB
     if compute.device != "cpu":
         return library + 1536 * _MIB  # CUDA's libraries and context.
@@ -127,6 +135,10 @@ def _open_backend(
     checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
 ) -> Backend:
     threads = compute.threads or _usable_cores()
+    if compute.backend == "cpu":
+        from triolet.model._cpu._backend import CpuBackend
+
+        return CpuBackend(checkpoint, bool(compute.quantize), threads, check_cancelled)
     from triolet.model._torch import TorchBackend
 
     return TorchBackend(checkpoint, compute.device, compute.dtype, threads, check_cancelled)
@@ -154,7 +166,7 @@ def _settle(compute: Compute) -> Compute:
             "there is no CUDA device that PyTorch can use; check the driver and that PyTorch was "
             "built for CUDA, or use --device cpu"
         )
-    suits_cpu_backend = False
+    suits_cpu_backend = device == "cpu" and dtype in ("auto", "bfloat16")
     if backend == "auto":
         backend = "cpu" if suits_cpu_backend else "torch"
     if backend == "cpu" and not suits_cpu_backend:

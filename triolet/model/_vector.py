@@ -8,40 +8,49 @@ Nothing checks an index.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from triolet.model._jit import inline
+from triolet.model._jit import CPU_FEATURES, inline
 
 LANES = 16
+
+# The most rows of a tile. It must fit the registers, beside a line of weights and an input.
+_WIDE = "avx512f" in CPU_FEATURES
+TALLEST, TALLEST_INT8 = (8, 6) if _WIDE else (6, 4)
+
+ZERO_POINT = 0 if "neon" in CPU_FEATURES else 128
+"""Added to int8 weights, since x86 multiplies unsigned bytes by signed ones."""
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 
 
-class _Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+class _Registers(types.Type):  # type: ignore[misc]
+    """A vector, or a tile of them: one for each of its rows and panels."""
+
+    def __init__(self, rows: int = 0, panels: int = 0) -> None:
+        super().__init__(f"tile{rows}x{panels}" if rows else "vector")
+        self.llvm = ir.ArrayType(_FLOATS, rows * panels) if rows else _FLOATS
+        self.panels = panels
+        self.cells = [(row, panel) for row in range(rows) for panel in range(panels)]
 
 
-_floats, _words = _Vector("floats"), _Vector("words")
-register_model(_Vector)(
-    lambda manager, kind: models.PrimitiveModel(
-        manager, kind, _FLOATS if kind == _floats else _WORDS
-    )
-)
+register_model(_Registers)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+_floats = _Registers()
 
 
 class _Emitter:
-    """An IR builder that also knows the Numba types of an operation's arguments."""
+    """An IR builder that also knows an operation's arguments, and their Numba types."""
 
-    def __init__(self, context: Any, builder: Any, kinds: tuple[Any, ...]) -> None:
-        self.context, self.builder, self.kinds = context, builder, kinds
+    def __init__(self, context: Any, builder: Any, kinds: Any, values: Any) -> None:
+        self.context, self.builder, self.kinds, self.values = context, builder, kinds, values
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.builder, name)
@@ -50,12 +59,17 @@ class _Emitter:
         kind = ir.FunctionType(result, [arg.type for arg in args])
         return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
 
-    def pointer(self, array: Any, index: Any, element: Any) -> Any:
-        """Where ``array[index]`` is, given that those are the first two arguments."""
-        kind, index_kind = self.kinds[:2]
-        several = isinstance(index_kind, types.BaseTuple)
-        index = cgutils.unpack_tuple(self.builder, index) if several else [index]
-        index = [i if i.type == _I64 else self.sext(i, _I64) for i in index]
+    def call_kernel(self, function: Any, kinds: Any, values: Any) -> None:
+        callee = numba.typeof(function)
+        signature = callee.get_call_type(self.context.typing_context, kinds, {})
+        self.context.get_function(callee, signature)(self.builder, values)
+
+    def pointer(self, argument: int, element: Any, *, rows: int = 0, index: Any = None) -> Any:
+        """Where ``array[index]`` is, or *rows* below it, for an argument and the one after it."""
+        kind, array = self.kinds[argument], self.values[argument]
+        index = self.values[argument + 1] if index is None else index
+        index = [index] if index.type == _I64 else cgutils.unpack_tuple(self.builder, index)
+        index[0] = self.add(index[0], _I64(rows))
         array = self.context.make_array(kind)(self.context, self.builder, array)
         found = cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
         return self.bitcast(found, element.as_pointer())
@@ -64,7 +78,7 @@ class _Emitter:
         vector = self.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
         return self.shuffle_vector(vector, vector, _WORDS(None))
 
-    def pick(self, a: Any, b: Any, lanes: range) -> Any:
+    def pick(self, a: Any, b: Any, lanes: Sequence[int]) -> Any:
         return self.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
     def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -73,21 +87,30 @@ class _Emitter:
             vector = combine(self.pick(vector, vector, low), self.pick(vector, vector, high))
         return self.extract_element(vector, _I32(0))
 
+    def to_bfloat16(self, vector: Any) -> Any:
+        """Round to the nearest, with halves away from zero. The usual NaN stays NaN."""
+        bits = self.add(self.bitcast(vector, _WORDS), _words_of(0x8000))
+        return self.trunc(self.lshr(bits, _words_of(16)), ir.VectorType(_I16, LANES))
+
     def larger(self, a: Any, b: Any) -> Any:
         return self.select(self.fcmp_ordered(">", a, b), a, b)
 
 
 def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make ``emit(emitter, *values)`` callable from kernels, with a result of the given type."""
+    """Make ``emit(emitter, *values)`` callable from kernels, with a result of the given type.
+
+    A number in place of the type stands for that of an argument.
+    """
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def resolve(_: Any, *kinds: Any) -> Any:
             def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
                 values = cgutils.unpack_tuple(builder, packed[0])
-                value = emit(_Emitter(context, builder, kinds), *values)
+                value = emit(_Emitter(context, builder, kinds, values), *values)
                 return context.get_dummy_value() if result is types.none else value
 
-            return result(types.StarArgTuple.from_types(kinds)), generate
+            kind = kinds[result] if isinstance(result, int) else result
+            return kind(types.StarArgTuple.from_types(kinds)), generate
 
         resolve.__name__ = emit.__name__
         return intrinsic(resolve)
@@ -108,13 +131,22 @@ def splat(b: Any, number: Any) -> Any:
 @_operation(_floats)
 def load(b: Any, array: Any, index: Any) -> Any:
     """Sixteen floats from ``array[index]`` on."""
-    return b.load(b.pointer(array, index, _FLOATS), align=4)
+    return b.load(b.pointer(0, _FLOATS), align=4)
 
 
 @_operation(types.none)
 def store(b: Any, array: Any, index: Any, vector: Any) -> None:
-    """Write sixteen floats from ``array[index]`` on."""
-    b.store(vector, b.pointer(array, index, vector.type), align=1)
+    """Write sixteen floats from ``array[index]`` on: as they are, as bfloat16 or as bytes."""
+    if b.kinds[0].dtype == types.uint16:
+        vector = b.to_bfloat16(vector)
+    elif b.kinds[0].dtype == types.int8:
+        vector = b.trunc(b.fptosi(vector, _WORDS), ir.VectorType(_I8, LANES))
+    b.store(vector, b.pointer(0, vector.type), align=1)
+
+
+@_operation(types.uint16)
+def to_bfloat16(b: Any, number: Any) -> Any:
+    return b.extract_element(b.to_bfloat16(b.spread(number)), _I32(0))
 
 
 @_operation(_floats)
@@ -133,6 +165,21 @@ def maximum(b: Any, x: Any, y: Any) -> Any:
 def where_above(b: Any, x: Any, limit: Any, then: Any, otherwise: Any) -> Any:
     """``then if x > limit else otherwise``, in each lane."""
     return b.select(b.fcmp_ordered(">", x, limit), then, otherwise)
+
+
+@_operation(_floats)
+def magnitude(b: Any, x: Any) -> Any:
+    return b.invoke("llvm.fabs.v16f32", _FLOATS, x)
+
+
+@_operation(_floats)
+def rounded(b: Any, x: Any) -> Any:
+    return b.invoke("llvm.rint.v16f32", _FLOATS, x)
+
+
+@_operation(_floats)
+def swap_neighbours(b: Any, x: Any) -> Any:
+    return b.pick(x, x, [lane ^ 1 for lane in range(LANES)])
 
 
 @_operation(types.float32)
@@ -176,3 +223,223 @@ def exp2(x: Any) -> Any:
     power = fma(power, fraction, splat(2.4022242e-1))
     power = fma(power, fraction, splat(6.9314698e-1))
     return fma(power, fraction, splat(1)) * _as_exponent(whole)
+
+
+# Tiles. In these operations, `weights[lines[p]]` starts a line of the tile's panel p, and
+# `array[place]` belongs to its first row.
+
+
+def for_any_rows(tallest: int) -> Callable[[Callable[..., None]], Any]:
+    """Compile a kernel for each height of tile. Callers give a height; it gets a tile of zeros."""
+
+    def decorate(function: Callable[..., None]) -> Any:
+        specialized = inline(function)
+
+        @_operation(types.none)
+        def choose(b: Any, height: Any, *args: Any) -> None:
+            for rows in range(1, tallest + 1):
+                tile = _Registers(rows, 2 if _WIDE or 2 * rows <= tallest else 1)
+                with b.if_then(b.icmp_signed("==", height, _I64(rows))):
+                    b.call_kernel(specialized, (tile, *b.kinds[1:]), (tile.llvm(None), *args))
+
+        return choose
+
+    return decorate
+
+
+def by_format(floats: Any, int8: Any) -> Any:
+    """A kernel that is one of these two, by the array that starts its first argument."""
+
+    @_operation(types.none)
+    def choose(b: Any, *args: Any) -> None:
+        b.call_kernel(int8 if b.kinds[0][0].dtype == types.int8 else floats, b.kinds, args)
+
+    return choose
+
+
+@_operation(types.int64)
+def num_panels(b: Any, tile: Any) -> Any:
+    return _I64(b.kinds[0].panels)
+
+
+@_operation(-1)
+def load_tile(b: Any, array: Any, place: Any, like: Any) -> Any:
+    cells = [b.gep(b.pointer(0, _FLOATS, rows=r), [_I32(p)]) for r, p in b.kinds[-1].cells]
+    return cgutils.pack_array(b.builder, [b.load(cell, align=4) for cell in cells])
+
+
+@_operation(types.none)
+def store_tile(b: Any, array: Any, place: Any, tile: Any) -> None:
+    for i, (row, panel) in enumerate(b.kinds[-1].cells):
+        cell = b.gep(b.pointer(0, _FLOATS, rows=row), [_I32(panel)])
+        b.store(b.extract_value(tile, i), cell, align=4)
+
+
+@_operation(-1)
+def fill_rows(b: Any, array: Any, place: Any, like: Any) -> Any:
+    """A tile whose every row is one word of the array, repeated."""
+    words = [b.load(b.pointer(0, _FLOATS.element, rows=row)) for row, _ in b.kinds[-1].cells]
+    return cgutils.pack_array(b.builder, [b.spread(word) for word in words])
+
+
+@_operation(types.none)
+def prefetch(b: Any, weights: Any, lines: Any, tile: Any) -> None:
+    """Start to fetch a line for each panel into the L2 cache. A wrong address does no harm."""
+    for line in _lines(b, _I8):
+        b.invoke("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+
+
+@_operation(-1)
+def multiply_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
+    """Add a line of weights times the inputs that it covers: two floats, or four bytes.
+
+    For bytes, the tile holds integers.
+    """
+    dtype, totals = b.kinds[2].dtype, cgutils.unpack_tuple(b.builder, tile)
+    for half in range(2 if dtype == types.float32 else 1):
+        # Loading a line again for its second half is cheaper than a register to keep it in.
+        if half:
+            b.fence("seq_cst", "singlethread")
+        words = [b.load(line, align=4) for line in _lines(b, _WORDS)]
+        for i, (row, panel) in enumerate(b.kinds[-1].cells):
+            word = b.spread(b.load(b.gep(b.pointer(2, _I32, rows=row), [_I32(half)]), align=1))
+            if dtype == types.float32:
+                operands = _widen(b, words[panel], half), b.bitcast(word, _FLOATS), totals[i]
+                totals[i] = b.invoke("llvm.fmuladd.v16f32", _FLOATS, *operands)
+            elif dtype == types.uint16:
+                totals[i] = _dot_bfloat16(b, totals[i], words[panel], word)
+            else:
+                total = _dot_int8(b, b.bitcast(totals[i], _WORDS), words[panel], word)
+                totals[i] = b.bitcast(total, _FLOATS)
+    return cgutils.pack_array(b.builder, totals)
+
+
+@_operation(-1)
+def scale_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, exact: Any, tile: Any) -> Any:
+    """Add a tile of integers, times a line of scales, times a scale for each row."""
+    totals, scales = [], [b.load(line, align=4) for line in _lines(b, _FLOATS)]
+    for i, (row, panel) in enumerate(b.kinds[-1].cells):
+        scale = b.fmul(scales[panel], b.spread(b.load(b.pointer(2, _FLOATS.element, rows=row))))
+        value = b.sitofp(b.bitcast(b.extract_value(exact, i), _WORDS), _FLOATS)
+        totals.append(
+            b.invoke("llvm.fmuladd.v16f32", _FLOATS, value, scale, b.extract_value(tile, i))
+        )
+    return cgutils.pack_array(b.builder, totals)
+
+
+def _lines(b: Any, element: Any) -> list[Any]:
+    lines = cgutils.unpack_tuple(b.builder, b.values[1])[: b.kinds[-1].panels]
+    return [b.pointer(0, element, index=line) for line in lines]
+
+
+def _widen(b: Any, pairs: Any, half: int) -> Any:
+    """The first or second bfloat16 of each word, as a float."""
+    bits = b.and_(pairs, _words_of(~0xFFFF)) if half else b.shl(pairs, _words_of(16))
+    return b.bitcast(bits, _FLOATS)
+
+
+# Dot products within each word: the only code that names a CPU's own instructions.
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def has_bfloat16_dot() -> bool:
+    return "avx512bf16" in CPU_FEATURES
+
+
+def _dot_bfloat16(b: Any, total: Any, w: Any, x: Any) -> Any:
+    if has_bfloat16_dot():
+        pairs = [b.bitcast(words, ir.VectorType(_Bfloat(), 2 * LANES)) for words in (w, x)]
+        return b.invoke("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+    for half in 1, 0:  # What that instruction does, so that its kernels can be tested anywhere.
+        total = b.invoke(
+            "llvm.fmuladd.v16f32", _FLOATS, _widen(b, w, half), _widen(b, x, half), total
+        )
+    return total
+
+
+def _dot_int8(b: Any, total: Any, w: Any, x: Any) -> Any:
+    def in_registers(lanes: int, dot: Callable[..., Any]) -> Any:
+        pieces = [range(i, i + lanes) for i in range(0, LANES, lanes)]
+        parts = [dot(*(b.pick(it, it, piece) for it in (total, w, x))) for piece in pieces]
+        while len(parts) > 1:
+            both = range(2 * parts[0].type.count)
+            parts = [b.pick(*parts[i : i + 2], both) for i in range(0, len(parts), 2)]
+        return parts[0]
+
+    def as_bytes(words: Any) -> Any:
+        return b.bitcast(words, ir.VectorType(_I8, 4 * words.type.count))
+
+    def vnni(total: Any, w: Any, x: Any) -> Any:
+        return b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * w.type.count}", w.type, total, w, x)
+
+    def avx2(total: Any, w: Any, x: Any) -> Any:
+        shorts = ir.VectorType(_I16, 16)
+        pairs = b.invoke("llvm.x86.avx2.pmadd.ub.sw", shorts, as_bytes(w), as_bytes(x))
+        return b.add(total, b.invoke("llvm.x86.avx2.pmadd.wd", w.type, pairs, shorts([1] * 16)))
+
+    def neon(total: Any, w: Any, x: Any) -> Any:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return b.invoke(name, w.type, total, as_bytes(w), as_bytes(x))
+
+    for feature, lanes, dot in (
+        ("avx512vnni", 16, vnni),
+        ("avxvnni", 8, vnni),
+        ("avx2", 8, avx2),
+        ("dotprod", 4, neon),
+    ):
+        if feature in CPU_FEATURES:
+            return in_registers(lanes, dot)
+    for byte in range(4):
+        up, down = _words_of(24 - 8 * byte), _words_of(24)
+        weight = (b.lshr if ZERO_POINT else b.ashr)(b.shl(w, up), down)
+        total = b.add(total, b.mul(weight, b.ashr(b.shl(x, up), down)))
+    return total
+
+
+# Threads and the operating system.
+
+
+@_operation(types.int64)
+def atomic_load(b: Any, array: Any, index: Any) -> Any:
+    return b.load_atomic(b.pointer(0, _I64), "acquire", 8)
+
+
+@_operation(types.none)
+def atomic_store(b: Any, array: Any, index: Any, value: Any) -> None:
+    b.store_atomic(value, b.pointer(0, _I64), "release", 8)
+
+
+@_operation(types.int64)
+def atomic_add(b: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Returns the value from before."""
+    return b.atomic_rmw("add", b.pointer(0, _I64), amount, "acq_rel")
+
+
+@_operation(types.none)
+def pause(b: Any) -> None:
+    """Tell the CPU that this loop is only waiting."""
+    if "sse2" in CPU_FEATURES:
+        b.invoke("llvm.x86.sse2.pause", ir.VoidType())
+    elif "neon" in CPU_FEATURES:
+        b.invoke("llvm.aarch64.isb", ir.VoidType(), _I32(15))
+
+
+def _array_at(dtype: Any) -> Any:
+    @_operation(dtype[::1])
+    def array_at(b: Any, address: Any, length: Any) -> Any:
+        array = b.context.make_array(dtype[::1])(b.context, b.builder)
+        data, size = b.inttoptr(address, array.data.type), _I64(dtype.bitwidth // 8)
+        b.context.populate_array(
+            array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
+
+    return array_at
+
+
+bytes_at, words_at = _array_at(types.uint8), _array_at(types.int32)
+"""An array of a given length at an address. Someone else must keep the memory alive."""

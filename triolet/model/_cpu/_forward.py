@@ -1,0 +1,275 @@
+"""The forward pass, as a list of phases for the team.
+
+Phases that work on one row at a time alternate with products and attention. A *row* is a token of
+the step. The rows still wanted are listed in ``live``, and a row's index there is its *slot* in
+the inputs and outputs of products.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triolet._protocol import BLOCK_TOKENS
+from triolet.model import _vector as v
+from triolet.model._cpu import _attention, _products, _team
+from triolet.model._cpu._products import Floats, Inputs, Words
+from triolet.model._jit import inline, kernel
+from triolet.model._vector import LANES
+
+
+class Op(enum.IntEnum):
+    """What a phase does. Its argument is an index: of a product, a norm or a layer."""
+
+    EMBED = enum.auto()
+    MULTIPLY = enum.auto()
+    STORE = enum.auto()
+    ATTEND = enum.auto()
+    ENCODE = enum.auto()
+    ADD_AND_NORM = enum.auto()
+    ACTIVATE = enum.auto()
+    LOGITS = enum.auto()
+
+
+def list_phases(num_layers: int, embedding: int) -> NDArray[np.int64]:
+    """Indices follow `Architecture.linears` and `Architecture.norms`."""
+    phases = [(Op.EMBED, embedding)]
+    for layer in range(num_layers):
+        qkv, output, gate_up, down = ((Op.MULTIPLY, 4 * layer + i) for i in range(4))
+        phases += qkv, (Op.STORE, layer), (Op.ATTEND, layer), (Op.ENCODE, 0), output
+        phases += (Op.ADD_AND_NORM, 2 * layer + 1), gate_up, (Op.ACTIVATE, 0), down
+        phases += [(Op.ADD_AND_NORM, 2 * layer + 2)]
+    return np.array([*phases, (Op.LOGITS, 4 * num_layers)], np.int64)
+
+
+def _integers(names: str) -> list[tuple[str, type]]:
+    return [(name, np.int64) for name in names.split()]
+
+
+HEADER = np.dtype(
+    [
+        ("norm_epsilon", np.float64),
+        *_integers("hidden_size mlp_size num_heads num_kv_heads head_dim num_layers"),
+        *_integers("head_words block_words"),
+        *_integers("pool left blocks"),  # Addresses.
+        *_integers("num_spans num_draws num_live num_runs"),
+    ]
+)
+SPAN = np.dtype(_integers("start num_rows num_draws first_block"))
+ROW = np.dtype(_integers("token position span first_block is_last draw"))  # A draw's index, or -1.
+
+
+class State(NamedTuple):
+    """All that the kernels use. One compiled copy of them serves any model's sizes."""
+
+    header: NDArray[Any]  # One HEADER.
+    board: _team.Board
+    phases: NDArray[np.int64]
+    products: NDArray[Any]
+    weights: Words
+    biases: Floats
+    norms: Floats  # [norms, hidden_size]
+    frequencies: Floats
+    rows: NDArray[Any]
+    live: NDArray[np.int64]
+    runs: NDArray[np.int64]  # The first and the end of rows that attend together.
+    hidden: Floats  # [rows, hidden_size]
+    turns: Floats  # [rows, head_dim]: cosines and sines for RoPE.
+    heads: Floats  # [rows, heads * head_dim]: queries, and then what they attended to.
+    x: Inputs  # [slots, inputs]
+    out: Floats  # [slots, outputs]
+    logits: Floats  # [draws, vocabulary]
+    scratch: _attention.Scratch
+
+
+def take_part(
+    state: State, member: int, spans: Any, tokens: Words, blocks: Words, left: Any
+) -> None:
+    """Run a step as member 0; or, as another member, help with steps until the team closes."""
+    board = state.board
+    if member == 0:
+        _list_rows(state.header[0], state.rows, state.live, spans, tokens, blocks, left)
+        _team.start_step(board)
+        _advance(state, -1)
+    while member == 0 or _team.wait_for_step(board, member):
+        last_phase = num_done = spins = 0
+        while _team.in_step(board):
+            phase, item = _team.claim(board, member)
+            if item != _team.NO_ITEM:
+                if not _all_left(state.header[0]):
+                    _work(state, member, phase, item)
+                last_phase, num_done, spins = phase, num_done + 1, 0
+            elif num_done:
+                if _team.report(board, num_done):
+                    _advance(state, last_phase)
+                num_done = 0
+            else:
+                _team.idle(spins)
+                spins += 1
+        if member == 0:
+            return
+
+
+@kernel
+def _list_rows(
+    header: Any, rows: Any, live: Any, spans: Any, tokens: Words, blocks: Words, left: Any
+) -> None:
+    header.left, header.blocks, header.num_spans = left.ctypes.data, blocks.ctypes.data, len(spans)
+    header.num_live = header.num_draws = index = 0
+    for number, span in enumerate(spans):
+        for i in range(span.num_rows):
+            row = rows[index]
+            row.token, row.position = tokens[index], span.start + i
+            row.span, row.first_block = number, span.first_block
+            row.is_last, row.draw = i == span.num_rows - 1, -1
+            if i >= span.num_rows - span.num_draws:
+                row.draw = header.num_draws
+                header.num_draws += 1
+            if not left[number]:
+                live[header.num_live] = index
+                header.num_live += 1
+            index += 1
+
+
+@inline
+def _all_left(header: Any) -> bool:
+    left = v.bytes_at(header.left, header.num_spans)
+    for span in range(len(left)):  # noqa: SIM110  (Numba compiles no generator expressions.)
+        if not left[span]:
+            return False
+    return True
+
+
+@kernel
+def _advance(state: State, finished: int) -> None:
+    """Open the next phase, or end the step. No other member is at work meanwhile."""
+    header, phase = state.header[0], finished + 1
+    if phase == len(state.phases):
+        return _team.end_step(state.board)
+    op, argument = state.phases[phase, 0], state.phases[phase, 1]
+    if op == Op.ATTEND:
+        # Once the last layer has stored its keys and values, only rows that draw matter.
+        _select(header, state.rows, state.live, state.runs, argument == header.num_layers - 1)
+        num_items = header.num_runs * header.num_kv_heads
+    elif op == Op.MULTIPLY or op == Op.LOGITS:
+        num_rows = header.num_live if op == Op.MULTIPLY else header.num_draws
+        num_items = _products.count_items(state.products[argument], num_rows)
+    else:
+        num_items = header.num_live
+    if num_items == 0 or _all_left(header):
+        return _team.end_step(state.board)
+    return _team.open_phase(state.board, phase, num_items)
+
+
+@kernel
+def _select(header: Any, rows: Any, live: Any, runs: Any, only_drawn: bool) -> None:
+    """Drop the rows that are no longer wanted, and group the rest into runs."""
+    left = v.bytes_at(header.left, header.num_spans)
+    longest = max(1, _attention.ITEM_QUERIES * header.num_kv_heads // header.num_heads)
+    num_live = num_runs = 0
+    span, has_left = -1, False
+    for index in live[: header.num_live]:
+        is_new = rows[index].span != span
+        if only_drawn and rows[index].draw < 0:
+            continue
+        if is_new:  # A flag is read once, so that a span stays or goes as a whole.
+            span, has_left = rows[index].span, left[rows[index].span] != 0
+        if has_left:
+            continue
+        if is_new or index - runs[num_runs - 1, 0] == longest:
+            runs[num_runs, 0] = index
+            num_runs += 1
+        runs[num_runs - 1, 1] = index + 1
+        live[num_live] = index
+        num_live += 1
+    header.num_live, header.num_runs = num_live, num_runs
+
+
+@inline
+def _work(state: State, member: int, phase: int, item: int) -> None:
+    header, op, argument = state.header[0], state.phases[phase, 0], state.phases[phase, 1]
+    if op == Op.MULTIPLY or op == Op.LOGITS:
+        out, num_rows = state.out, header.num_live
+        if op == Op.LOGITS:
+            out, num_rows = state.logits, header.num_draws
+        product = state.products[argument]
+        _products.multiply(state.x, state.weights, state.biases, out, product, num_rows, item)
+    elif op == Op.ATTEND:
+        _attend(state, member, argument, item)
+    else:
+        _work_on_row(state, op, argument, item)
+
+
+@kernel
+def _work_on_row(state: State, op: int, argument: int, slot: int) -> None:
+    header, index = state.header[0], state.live[slot]
+    row, hidden, out = state.rows[index], state.hidden[index], state.out[slot]
+    if op == Op.STORE:
+        return _store(header, row, argument, out, state.turns[index], state.heads[index])
+    size = header.hidden_size
+    if op == Op.EMBED:
+        _products.unpack(state.x, state.weights, state.products[argument], row.token, hidden)
+        _norm(header, hidden, state.norms[0], out)
+        for i, frequency in enumerate(state.frequencies):
+            angle = np.float32(row.position) * frequency
+            state.turns[index, i] = np.cos(angle)
+            state.turns[index, i + len(state.frequencies)] = np.sin(angle)
+    elif op == Op.ADD_AND_NORM:
+        for i in range(0, size, LANES):
+            v.store(hidden, i, v.load(hidden, i) + v.load(out, i))
+        _norm(header, hidden, state.norms[argument], out)
+        if argument == len(state.norms) - 1:
+            slot = row.draw  # Logits keep their places, whoever has left.
+    elif op == Op.ACTIVATE:
+        size = header.mlp_size
+        for i in range(0, size, LANES):
+            gate, up = v.load(out, i), v.load(out, size + i)
+            power = v.splat(0) - v.maximum(v.splat(-126), gate * v.splat(v.LOG2_E))
+            v.store(out, i, gate * up / (v.splat(1) + v.exp2(power)))
+    else:
+        out, size = state.heads[index], header.num_heads * header.head_dim
+    return _products.encode(state.x, slot, out, size)
+
+
+@kernel
+def _norm(header: Any, hidden: Floats, weight: Floats, out: Floats) -> None:
+    squares = v.splat(0)
+    for i in range(0, header.hidden_size, LANES):
+        squares = v.fma(v.load(hidden, i), v.load(hidden, i), squares)
+    scale = v.splat(1 / np.sqrt(v.lane_sum(squares) / header.hidden_size + header.norm_epsilon))
+    for i in range(0, header.hidden_size, LANES):
+        v.store(out, i, v.load(hidden, i) * scale * v.load(weight, i))
+
+
+@kernel
+def _store(header: Any, row: Any, layer: int, qkv: Floats, turns: Floats, heads: Floats) -> None:
+    """Rotate a row's queries and keys. Keep the queries, and put the rest in the pool."""
+    size, num_kv_heads = header.head_dim, header.num_kv_heads
+    for head in range(header.num_heads + num_kv_heads):
+        _attention.rotate(qkv[head * size : (head + 1) * size], turns)
+    for i in range(0, header.num_heads * size, LANES):
+        v.store(heads, i, v.load(qkv, i))
+    block = v.words_at(header.blocks, 0)[row.first_block + row.position // BLOCK_TOKENS]
+    for head in range(num_kv_heads):
+        start = block * header.block_words + (layer * num_kv_heads + head) * header.head_words
+        target = v.words_at(header.pool + 4 * start, header.head_words).view(np.uint16)
+        key = qkv[(header.num_heads + head) * size :]
+        value = key[num_kv_heads * size :]
+        _attention.store(target, row.position % BLOCK_TOKENS, key[:size], value[:size], row.is_last)
+
+
+@kernel
+def _attend(state: State, member: int, layer: int, item: int) -> None:
+    # Neighbouring items have the same KV head, so a shared prefix is read from the cache.
+    header = state.header[0]
+    kv_head, run = divmod(item, header.num_runs)
+    first, end = state.runs[run, 0], state.runs[run, 1]
+    row, group = state.rows[first], header.num_heads // header.num_kv_heads
+    heads = state.heads[first:end]
+    place = (layer * header.num_kv_heads + kv_head) * header.head_words, header.block_words
+    pool, blocks = v.words_at(header.pool, 0), v.words_at(header.blocks + 4 * row.first_block, 0)
+    shape = kv_head * group * header.head_dim, group, header.head_dim
+    _attention.attend(heads, shape, row.position, pool, blocks, place, state.scratch, member)

@@ -1,0 +1,228 @@
+"""Matrix products: how weights are packed, how inputs are encoded, and the tiles between them.
+
+A weight is cut into *panels* of 16 outputs. A panel is a run of *lines*, which a tile reads
+straight through. A line has one 32-bit word for each output, holding consecutive inputs' weights:
+two in bfloat16, or four in int8. In int8, each group of 16 lines is followed by a line of scales.
+
+The type of the encoded inputs selects the arithmetic: float32 or bfloat16 (as uint16) go with
+bfloat16 weights, and int8 with int8. Either way, an output is summed over its inputs in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triolet.model import _vector as v
+from triolet.model._jit import inline, kernel
+from triolet.model._vector import LANES
+
+Floats = NDArray[np.float32]
+Words = NDArray[np.int32]
+
+GROUP = 64  # Inputs that share an int8 scale. Inputs are padded to whole groups in any format.
+STRIP = 2 * LANES  # The outputs of one work item.
+_BAND = 64  # The most rows of one work item, whose inputs should stay in the L2 cache.
+_GROUP_LINES = GROUP // 4
+
+PRODUCT = np.dtype([(name, np.int64) for name in ("start", "outputs", "inputs", "lines", "bias")])
+"""Where a weight's first word is, its padded shape, a panel's lines, and where its bias is."""
+NO_BIAS = -1
+
+
+class Inputs(NamedTuple):
+    values: NDArray[Any]  # [rows, inputs]
+    scales: Floats  # [rows, groups], for int8 only.
+    offsets: Words  # [rows, groups]: what cancels the zero point of int8 weights.
+
+
+def panel_lines(inputs: int, quantized: bool) -> int:
+    return inputs // GROUP * (_GROUP_LINES + 1) if quantized else inputs // 2
+
+
+@inline
+def _column(product: Any, output: int) -> int:
+    """Where an output's first word is. Its others follow at steps of a line."""
+    return int(product.start + output // LANES * product.lines * LANES + output % LANES)
+
+
+@kernel
+def _pack_bfloat16(_: Inputs, weights: Words, column: int, row: Floats) -> None:
+    pairs = row.view(np.int32)
+    for i in range(0, len(row), LANES):
+        v.store(row.view(np.uint16), i, v.load(row, i))
+    for line in range(len(row) // 2):
+        weights[column + line * LANES] = pairs[line]
+
+
+@kernel
+def _pack_int8(_: Inputs, weights: Words, column: int, row: Floats) -> None:
+    quads = row.view(np.int32)
+    for group in range(len(row) // GROUP):
+        start, top = group * GROUP, v.splat(1e-30)
+        for i in range(start, start + GROUP, LANES):
+            top = v.maximum(top, v.magnitude(v.load(row, i)))
+        scale = v.lane_max(top) / np.float32(127)
+        for i in range(start, start + GROUP, LANES):
+            level = v.rounded(v.load(row, i) / v.splat(scale))
+            v.store(row.view(np.int8), i, level + v.splat(v.ZERO_POINT))
+        for line in range(_GROUP_LINES):
+            weights[column + line * LANES] = quads[group * _GROUP_LINES + line]
+        weights.view(np.float32)[column + _GROUP_LINES * LANES] = scale
+        column += (_GROUP_LINES + 1) * LANES
+
+
+_pack_row = v.by_format(_pack_bfloat16, _pack_int8)
+
+
+def pack(x: Inputs, weights: Words, product: Any, first: int, rows: Floats) -> None:
+    """Pack a weight's padded *rows*, which are overwritten, as the outputs from *first* on."""
+    for i in range(len(rows)):
+        _pack_row(x, weights, _column(product, first + i), rows[i])
+
+
+@kernel
+def _unpack_bfloat16(_: Inputs, weights: Words, column: int, row: Floats) -> None:
+    bits = row.view(np.int32)
+    for line in range(len(row) // 2):
+        pair = weights[column + line * LANES]
+        bits[2 * line], bits[2 * line + 1] = pair << 16, pair & ~0xFFFF
+
+
+@kernel
+def _unpack_int8(_: Inputs, weights: Words, column: int, row: Floats) -> None:
+    for i in range(len(row)):
+        group = column + i // GROUP * (_GROUP_LINES + 1) * LANES
+        level = weights[group + i % GROUP // 4 * LANES] >> 8 * (i % 4)
+        scale = weights.view(np.float32)[group + _GROUP_LINES * LANES]
+        row[i] = np.int8(level - v.ZERO_POINT) * scale
+
+
+_unpack_row = v.by_format(_unpack_bfloat16, _unpack_int8)
+
+
+@inline
+def unpack(x: Inputs, weights: Words, product: Any, output: int, row: Floats) -> None:
+    """Read one row of a weight back, which is how a token is embedded."""
+    _unpack_row(x, weights, _column(product, output), row)
+
+
+@kernel
+def _encode_float(x: Inputs, row: int, source: Floats, size: int) -> None:
+    for i in range(0, size, LANES):
+        v.store(x.values, (row, i), v.load(source, i))
+
+
+@kernel
+def _encode_int8(x: Inputs, row: int, source: Floats, size: int) -> None:
+    for group in range(size // GROUP):
+        # AVX2 adds neighbouring products in 16 bits, so a pair's sum must fit the range too.
+        start, top, total = group * GROUP, v.splat(1e-30), v.splat(0)
+        for i in range(start, start + GROUP, LANES):
+            values = v.load(source, i)
+            pairs = values + v.swap_neighbours(values)
+            top = v.maximum(top, v.maximum(v.magnitude(values), v.magnitude(pairs)))
+        scale = v.lane_max(top) / np.float32(127)
+        for i in range(start, start + GROUP, LANES):
+            level = v.rounded(v.load(source, i) * v.splat(np.float32(1) / scale))
+            v.store(x.values, (row, i), level)
+            total += level
+        x.scales[row, group] = scale + 0 * v.lane_sum(total)  # NaN must not be lost in rounding.
+        x.offsets[row, group] = -v.ZERO_POINT * v.lane_sum(total)
+
+
+_encode = v.by_format(_encode_float, _encode_int8)
+
+
+@inline
+def encode(x: Inputs, row: int, source: Floats, size: int) -> None:
+    """Make ``source[:size]`` a row of the next product's inputs. Its padding is overwritten."""
+    padded = (size + GROUP - 1) // GROUP * GROUP
+    for i in range(size, padded):
+        source[i] = 0
+    _encode(x, row, source, padded)
+
+
+@v.for_any_rows(v.TALLEST)
+def _float_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
+    row, column, start, lines, ahead, pace = job
+    size = lines * LANES
+    for panel in range(0, 2, v.num_panels(zeros)):
+        total, here, coming = zeros, start + panel * size, ahead + panel * size
+        for line in range(lines):
+            v.prefetch(weights, (coming, coming + size), total)
+            total = v.multiply_add(weights, (here, here + size), x.values, (row, 2 * line), total)
+            here += LANES
+            coming += pace
+        v.store_tile(out, (row, column + panel * LANES), total)
+
+
+@v.for_any_rows(v.TALLEST_INT8)
+def _int8_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
+    row, column, start, lines, ahead, pace = job
+    size = lines * LANES
+    for panel in range(0, 2, v.num_panels(zeros)):
+        total, here, coming = zeros, start + panel * size, ahead + panel * size
+        for group in range(lines // (_GROUP_LINES + 1)):
+            exact = v.fill_rows(x.offsets, (row, group), zeros)
+            for line in range(_GROUP_LINES):
+                v.prefetch(weights, (coming, coming + size), total)
+                place = row, group * GROUP + 4 * line
+                exact = v.multiply_add(weights, (here, here + size), x.values, place, exact)
+                here += LANES
+                coming += pace
+            v.prefetch(weights, (coming, coming + size), total)
+            total = v.scale_add(weights, (here, here + size), x.scales, (row, group), exact, total)
+            here += LANES
+            coming += pace
+        v.store_tile(out, (row, column + panel * LANES), total)
+
+
+def _strip_of(tile: Any, tallest: int) -> Any:
+    @kernel
+    def multiply_strip(
+        x: Inputs, weights: Words, out: Floats, product: Any, column: int, first: int, end: int
+    ) -> None:
+        # Only the first tile would wait for memory. So all of them fetch a part of the next
+        # strip, and memory is busy for as long as the arithmetic is.
+        num_tiles = (end - first + tallest - 1) // tallest
+        start, pace = _column(product, column), (LANES + num_tiles - 1) // num_tiles
+        for i in range(num_tiles):
+            row, rows = share(first, end, i, num_tiles)
+            ahead = start + product.lines * (STRIP + i * pace)
+            tile(rows, x, weights, out, (row, column, start, product.lines, ahead, pace))
+
+    return multiply_strip
+
+
+_multiply_strip = v.by_format(
+    _strip_of(_float_tile, v.TALLEST), _strip_of(_int8_tile, v.TALLEST_INT8)
+)
+
+
+@inline
+def share(first: int, end: int, index: int, count: int) -> tuple[int, int]:
+    """The start and length of one of *count* even parts of a range."""
+    start = (end - first) * index // count
+    return first + start, (end - first) * (index + 1) // count - start
+
+
+@inline
+def count_items(product: Any, num_rows: int) -> int:
+    return int((num_rows + _BAND - 1) // _BAND * (product.outputs // STRIP))
+
+
+@inline
+def multiply(
+    x: Inputs, weights: Words, biases: Floats, out: Floats, product: Any, num_rows: int, item: int
+) -> None:
+    """Compute one work item of ``out = x @ weight.T + bias``."""
+    band, strip = divmod(item, product.outputs // STRIP)
+    first, rows = share(0, num_rows, band, (num_rows + _BAND - 1) // _BAND)
+    _multiply_strip(x, weights, out, product, strip * STRIP, first, first + rows)
+    if product.bias != NO_BIAS:
+        for row in range(first, first + rows):
+            for i in range(strip * STRIP, (strip + 1) * STRIP, LANES):
+                v.store(out, (row, i), v.load(out, (row, i)) + v.load(biases, product.bias + i))
