@@ -66,3 +66,26 @@ def serve(model: str, **flags: Any) -> None:
         from_environment(ServerSettings, flags),
         from_environment(AccessSettings, flags),
     )
+
+
+@main.command()
+@click.option("--system", metavar="TEXT", help="The system prompt. Default: the model's own.")
+@click.option("--temperature", default=0.7, help="0 picks the likeliest token. Default: 0.7.")
+@click.option("--top-p", default=0.9, help="Sample from this much probability. Default: 0.9.")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
+@click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest's odds.")
+@click.option("--repetition-penalty", type=float, help="Above 1, discourages repeating.")
+@click.option("--max-tokens", type=int, help="The length of a reply, at most.")
+@click.option("--seed", type=int, help="Makes replies repeatable.")
+@_flags(RuntimeSettings)
+def chat(model: str, system: str | None, **flags: Any) -> None:
+    """Chat with MODEL, a hub name or a folder, in the terminal.
+
+    Ctrl-C stops a reply and Ctrl-D leaves. From a pipe, each line is a message.
+    """
+    prepare_process()
+    from triolet._chat import chat
+
+    settings = attrs.fields_dict(RuntimeSettings)
+    options: Any = {name: value for name, value in flags.items() if name not in settings}
+    chat(model, from_environment(RuntimeSettings, flags), system, options)
