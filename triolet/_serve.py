@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from triolet._nurseries import unwrap_lone_exception
 from triolet._open import open_with_settings
 from triolet._process import settle_heap
 from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings
 from triolet.http._gate import Gate
 from triolet.http._listener import Listener, listen
-from triolet.runtime._request import unwrap_lone_exception
 from triolet.runtime._runtime import Runtime
 
 logger = logging.getLogger("triolet")

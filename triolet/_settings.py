@@ -31,7 +31,11 @@ def from_environment(kind: type[S], given: Mapping[str, Any] | None = None) -> S
     values = {}
     for name in attrs.fields_dict(kind):
         value = (given or {}).get(name)
-        values[name] = value if value not in (None, ()) else os.environ.get(variable(name)) or None
+        if value in (None, ()):
+            value = os.environ.get(variable(name))
+            if value == "" and name != "api_key":  # A secret that went missing must not open up.
+                value = None
+        values[name] = value
     return kind(**values)
 
 

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing, contextmanager
 import trio
 
 from triolet._errors import DeadlineError, GenerationError, StalledError, TrioletError
+from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import Tokenizer
 from triolet.runtime._blocks import Lease
 from triolet.runtime._engine import Engine
@@ -157,22 +158,3 @@ class Request:
             return DeadlineError(f"the reply was not complete after {self._terms.timeout:g} s")
         # A copy, because a raised error refers to this request through its traceback.
         return type(self._error)(*self._error.args)
-
-
-@contextmanager
-def unwrap_lone_exception() -> Iterator[None]:
-    """Take a nursery's only exception out of its group, so that a plain ``except`` matches."""
-    try:
-        yield
-        return
-    except BaseExceptionGroup as group:
-        errors = [each for each in group.exceptions if not isinstance(each, trio.Cancelled)]
-        if len(errors) > 1:
-            raise
-        errors = errors or [group.exceptions[0]]
-    context = errors[0].__context__
-    try:
-        raise errors[0]
-    finally:
-        errors.pop().__context__ = context  # Raising it here made the group its context.
-        del context

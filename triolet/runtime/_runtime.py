@@ -19,6 +19,7 @@ from triolet._errors import (
     RuntimeClosedError,
     TrioletError,
 )
+from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet.runtime._blocks import BlockPool, PrefixCache
@@ -36,7 +37,7 @@ from triolet.runtime._options import (
     take_timeout,
 )
 from triolet.runtime._prompts import Prompt, PromptReader
-from triolet.runtime._request import Request, unwrap_lone_exception
+from triolet.runtime._request import Request
 from triolet.runtime._scheduler import Scheduler
 from triolet.runtime._statistics import MemoryStatistics, RequestStatistics, Statistics
 from triolet.runtime._stream import Continuation, Reply, Stream
