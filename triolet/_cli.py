@@ -89,3 +89,26 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
     settings = attrs.fields_dict(RuntimeSettings)
     options: Any = {name: value for name, value in flags.items() if name not in settings}
     chat(model, from_environment(RuntimeSettings, flags), system, options)
+
+
+@main.command()
+@click.argument("url")
+@click.argument("workloads", nargs=-1)
+@click.option("--api-key", metavar="KEY", help="Sent as a bearer token.")
+@click.option("--model", metavar="NAME", help="Default: the first that the server lists.")
+@click.option("--pid", type=click.IntRange(1), help="The server's, to report its CPU and memory.")
+@click.option("--no-ignore-eos", is_flag=True, help="For a server that refuses that field.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+def bench(
+    url: str, workloads: tuple[str, ...], no_ignore_eos: bool, as_json: bool, **flags: Any
+) -> None:
+    """Measure the OpenAI-compatible server at URL.
+
+    WORKLOADS are single, batch, prefix, churn, abort, long, gap, sampling and edit. Default: all.
+    """
+    import json
+
+    from triolet._bench._run import bench, format_table
+
+    results = bench(url, workloads, ignore_eos=not no_ignore_eos, **flags)
+    click.echo(json.dumps(results, indent=2) if as_json else format_table(results))

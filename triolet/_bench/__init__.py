@@ -1,0 +1,1 @@
+"""``triolet bench``: reference workloads for any server that speaks OpenAI's chat API."""
