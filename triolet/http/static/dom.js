@@ -1,0 +1,34 @@
+// Everything on the page is built from nodes. No string is ever parsed as HTML.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+/** Make `button` copy what `getText` returns, and say whether it did. */
+export function copyOnClick(button, getText) {
+  button.addEventListener("click", async () => {
+    button.textContent = (await copy(getText())) ? "Copied" : "Can’t copy";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+  return button;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // A page on plain HTTP has no `navigator.clipboard`, unless it is on this machine.
+    const focused = document.activeElement;
+    const field = document.body.appendChild(element("textarea", { className: "unseen", value: text }));
+    field.select();
+    const copied = document.execCommand("copy");
+    field.remove();
+    focused.focus();
+    return copied;
+  }
+}

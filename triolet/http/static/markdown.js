@@ -1,0 +1,219 @@
+// Markdown's blocks, drawn as they arrive.
+//
+// A whole line is drawn once and never touched again. Only the unfinished last line is taken back
+// and drawn anew, so the cost of a write doesn't grow with the reply.
+
+import { copyOnClick, element } from "./dom.js";
+import { inline } from "./inline.js";
+
+const MAX_LINE = 4096; // A longer line is drawn in pieces, or it alone would make writes slow.
+const MAX_DEPTH = 12;
+
+const QUOTE = /^ {0,3}> ?/;
+const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: +|$)/;
+const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(\S*)/;
+const HEADING = /^ {0,3}(#{1,6}) +(.*?)(?: +#+)? *$/s;
+const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+const ONLY_MARKS = /^(?:[\s#>*+_`~|:-]|\d{1,3}[.)](?!\S))*\d{0,3}$/;
+
+export class Markdown {
+  #root;
+  #pending = "";
+  #open = []; // The quotes and list items that the last line was in, outermost first.
+  #leaf = null; // The paragraph, code or table that the next line may add to.
+  #cut = null; // Where the rest of an overlong line goes.
+  #draft = null; // How to take back the unfinished line.
+
+  constructor(root) {
+    this.#root = root;
+  }
+
+  write(text) {
+    this.#takeBack();
+    const lines = (this.#pending + text.replaceAll("\r", "")).split("\n");
+    const last = lines.pop();
+    for (const line of lines) this.#finishLine(this.#shorten(line));
+    this.#pending = this.#shorten(last);
+
+    const undecided = this.#leaf?.fence ? /^[\s>`~]*$/ : ONLY_MARKS;
+    if (!undecided.test(this.#pending)) this.#drawDraft();
+  }
+
+  /** Draw all that was held back. In a text that was `cutOff`, what is open still counts as closed. */
+  end(cutOff = false) {
+    this.#takeBack();
+    if (!this.#pending) return;
+    if (cutOff) this.#drawDraft();
+    else this.#finishLine(this.#pending);
+  }
+
+  #drawDraft() {
+    this.#draft = { open: this.#open, leaf: this.#leaf, nodes: [] };
+    this.#draw(this.#pending);
+  }
+
+  #takeBack() {
+    if (!this.#draft) return;
+    for (const node of this.#draft.nodes) node.remove();
+    ({ open: this.#open, leaf: this.#leaf } = this.#draft);
+    this.#draft = null;
+  }
+
+  #finishLine(line) {
+    this.#draw(line);
+    this.#cut = null;
+  }
+
+  /** Draw the front of an overlong line for good, and return the rest. */
+  #shorten(line) {
+    while (line.length > MAX_LINE) {
+      const space = line.lastIndexOf(" ", MAX_LINE);
+      const end = space > 0 ? space : MAX_LINE;
+      this.#cut = this.#draw(line.slice(0, end));
+      line = line.slice(end);
+    }
+    return line;
+  }
+
+  /** Draw a line, and return the node that its text went to, if any. */
+  #draw(line) {
+    if (this.#cut) return this.#addText(this.#cut, line);
+    const [depth, rest] = this.#matchOpen(line);
+    // Models often fail to indent the code in a list item.
+    if (this.#leaf?.fence && !this.#open.slice(depth).some(({ quote }) => quote)) return this.#addCode(rest);
+
+    const startsBlock = [QUOTE, ITEM, FENCE, HEADING, RULE, /^\s*(\||$)/].some((mark) => mark.test(rest));
+    if (this.#leaf?.table && depth === this.#open.length && rest.includes("|")) return this.#addRow(rest);
+    if (this.#leaf?.paragraph && this.#leaf.line.includes("|") && TABLE_RULE.test(rest)) {
+      return this.#turnIntoTable(rest);
+    }
+    if (this.#leaf?.paragraph && !startsBlock) return this.#addToParagraph(this.#leaf.paragraph, rest);
+
+    this.#open = this.#open.slice(0, depth);
+    this.#leaf = null;
+    return this.#startLeaf(this.#openMore(rest));
+  }
+
+  /** How many of the open quotes and items go on in this line, and what follows their marks. */
+  #matchOpen(line) {
+    let depth = 0;
+    for (const { quote, least, indent } of this.#open) {
+      const spaces = line.search(/[^ ]|$/);
+      if (quote && QUOTE.test(line)) line = line.replace(QUOTE, "");
+      else if (!quote && line[0] === "\t") line = line.slice(1);
+      else if (!quote && (spaces >= least || !line.trim())) line = line.slice(Math.min(spaces, indent));
+      else break;
+      depth++;
+    }
+    return [depth, line];
+  }
+
+  #openMore(line) {
+    while (this.#open.length < MAX_DEPTH && !RULE.test(line)) {
+      const mark = line.match(QUOTE) ?? line.match(ITEM);
+      if (!mark) break;
+      this.#open.push(QUOTE.test(line) ? { quote: true, node: this.#add("blockquote") } : this.#startItem(mark));
+      line = line.slice(mark[0].length);
+    }
+    return line;
+  }
+
+  #startItem([mark, spaces, number]) {
+    const tag = number ? "ol" : "ul";
+    let list = this.#parent.lastElementChild;
+    if (list?.localName !== tag) list = this.#add(tag, number > 1 ? { start: number } : {});
+    // Models nest by two spaces under "1. ", where CommonMark asks for three.
+    return { node: this.#append(list, element("li")), least: spaces.length + 2, indent: mark.length };
+  }
+
+  #startLeaf(line) {
+    let match;
+    if ((match = line.match(FENCE))) {
+      const code = element("code");
+      const copy = copyOnClick(element("button", { type: "button" }, "Copy"), () => code.textContent);
+      const caption = element("figcaption", {}, element("span", {}, match[3]), copy);
+      this.#add("figure").append(caption, element("pre", {}, code));
+      this.#leaf = { code, fence: match[2], indent: match[1].length };
+    } else if ((match = line.match(HEADING))) {
+      // The page's own headings take the first two levels.
+      return this.#addText(this.#add(`h${Math.min(match[1].length + 2, 6)}`), match[2]);
+    } else if (RULE.test(line)) {
+      this.#add("hr");
+    } else if (/^\s*\|/.test(line)) {
+      return this.#startTable(line);
+    } else if (line.trim()) {
+      return this.#addToParagraph(this.#add("p"), line);
+    }
+  }
+
+  #addToParagraph(paragraph, line) {
+    const previous = paragraph.lastChild;
+    if (previous) this.#append(paragraph, element("br"));
+    this.#leaf = { paragraph, line, previous };
+    return this.#addText(paragraph, line.trimStart());
+  }
+
+  #addCode(line) {
+    const { code, fence, indent } = this.#leaf;
+    const text = line.slice(Math.min(line.search(/[^ ]|$/), indent));
+    if (/^ {0,3}(`+|~+)\s*$/.test(text) && text.includes(fence)) this.#leaf = null;
+    else return this.#addText(code, (code.firstChild ? "\n" : "") + text);
+  }
+
+  #startTable(header) {
+    this.#leaf = { table: this.#add("table"), alignments: [] };
+    return this.#addRow(header);
+  }
+
+  /** A header that doesn't start with a bar was taken for text until the rule under it came. */
+  #turnIntoTable(rule) {
+    const { paragraph, line, previous } = this.#leaf;
+    while (paragraph.lastChild !== previous) paragraph.lastChild.remove();
+    if (!previous) paragraph.remove();
+    this.#startTable(line);
+    this.#addRow(rule);
+  }
+
+  #addRow(line) {
+    const { table, alignments } = this.#leaf;
+    const texts = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((text) => text.trim());
+    const isHeader = !table.firstChild;
+    if (!isHeader && !alignments.length && TABLE_RULE.test(line)) {
+      alignments.push(...texts.map((text) => (text.endsWith(":") ? (text[0] === ":" ? "center" : "right") : "")));
+      [...table.firstChild.cells].forEach((cell, column) => align(cell, alignments[column]));
+      return;
+    }
+    const row = this.#append(table, element("tr"));
+    texts.forEach((text, column) => {
+      const growing = this.#draft !== null && column === texts.length - 1;
+      const cell = element(isHeader ? "th" : "td", {}, ...inline(text.replaceAll("\\|", "|"), growing));
+      align(row.appendChild(cell), alignments[column]);
+    });
+    return row.lastChild;
+  }
+
+  #addText(parent, text) {
+    for (const part of parent.localName === "code" ? [text] : inline(text, this.#draft !== null)) {
+      this.#append(parent, typeof part === "string" ? new Text(part) : part);
+    }
+    return parent;
+  }
+
+  get #parent() {
+    return this.#open.at(-1)?.node ?? this.#root;
+  }
+
+  #add(tag, properties) {
+    return this.#append(this.#parent, element(tag, properties));
+  }
+
+  #append(parent, node) {
+    this.#draft?.nodes.push(node);
+    return parent.appendChild(node);
+  }
+}
+
+function align(cell, alignment) {
+  if (alignment) cell.className = alignment;
+}
