@@ -56,19 +56,20 @@ async def _serve(
     ):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(listener.run, sock)
-            loading = await nursery.start(_exit_on_signal, signals)
+            signals_released = trio.Event()  # Only one task at a time may wait for a signal.
+            loading = await nursery.start(_exit_on_signal, signals, signals_released)
             try:
                 async with (
                     open_with_settings(model, settings, owns_process=True) as runtime,
                     gate.open(runtime, access),
                 ):
                     loading.cancel()
+                    await signals_released.wait()
                     settle_heap()
                     host, port = sock.getsockname()[:2]
                     logger.info(
                         "serving on http://%s:%d", f"[{host}]" if ":" in host else host, port
                     )
-                    await trio.lowlevel.checkpoint()
                     await _drain_on_signal(runtime, signals, server.drain_timeout)
             finally:  # Also when the engine has died, so that clients hear of it.
                 with trio.move_on_after(FAREWELL_SECONDS, shield=True):
@@ -77,12 +78,15 @@ async def _serve(
 
 
 async def _exit_on_signal(
-    signals: AsyncIterator[int], task_status: trio.TaskStatus[trio.CancelScope]
+    signals: AsyncIterator[int],
+    released: trio.Event,
+    task_status: trio.TaskStatus[trio.CancelScope],
 ) -> None:
     """A download or a compilation can't be cancelled, and nothing needs saving yet."""
     with trio.CancelScope() as scope:
         task_status.started(scope)
         os._exit(130 if await anext(signals) == signal.SIGINT else 0)
+    released.set()
 
 
 async def _drain_on_signal(runtime: Runtime, signals: AsyncIterator[int], timeout: float) -> None:
