@@ -37,6 +37,7 @@ BODY_COPIES = 6  # Its bytes, and its text at up to four bytes a character.
 CUTS_STALLS = "triolet.cuts_stalls"  # In the ASGI state, if a send gives up on a stalled client.
 
 _SCOPE_KEY = "triolet.exchange"
+_PROXY_PREFIX = re.compile(r"^(?!/)(?:[a-zA-Z]+://[^/]*/?)?")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -74,6 +75,7 @@ class Exchange(TrioASGIHTTPConnection):
         self.cuts_stalls = CUTS_STALLS in self.scope.get("state", {})
 
         scope = self.scope = self.scope.copy()
+        scope["path"] = _PROXY_PREFIX.sub("/", scope["path"])  # Quart fails on a malformed one.
         request = self._create_request_from_scope(send)
         offered = request.headers.get("x-request-id", "")
         self.request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)

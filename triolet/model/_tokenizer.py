@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,23 +34,14 @@ class Tokenizer:
         self._inner = inner
         self._template = template
         added = inner.get_added_tokens_decoder()
-        self._added_ids = {token.content: index for index, token in added.items()}
-        self._added = re.compile(f"({_any_of(self._added_ids)})")
-        controls = _any_of(token.content for token in added.values() if token.special)
-        self._control_start = re.compile(f"(?={controls})(.)", re.DOTALL)
-
-        # The same vocabulary without its added tokens, so that their spelling is plain text.
-        self._plain = tokenizers.Tokenizer(inner.model)
-        for stage in ("normalizer", "pre_tokenizer"):
-            if getattr(inner, stage) is not None:
-                setattr(self._plain, stage, getattr(inner, stage))
+        self._controls = _ControlGuard(inner)
 
         to_bytes = _byte_reader(inner)
         self._bytes = [to_bytes(inner.id_to_token(index) or "") for index in range(vocab_size)]
         for index, token in added.items():
             if index < vocab_size:
                 self._bytes[index] = b"" if token.special else token.content.encode()
-        self._longest = max(map(len, [*self._bytes, *self._added_ids]))
+        self._longest = max(map(len, [*self._bytes, *map(str, added.values())]))
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes[token]
@@ -66,24 +58,11 @@ class Tokenizer:
             )
         if sum(len(text) for each in prompt for text in each.values()) > limit * self._longest:
             return None
-        marked = [{key: self._mark(text) for key, text in each.items()} for each in prompt]
+        marked = [{key: self._controls.mark(text) for key, text in each.items()} for each in prompt]
         text = self._template.render(marked)
         if self._is_over(text.replace(_MARK, ""), limit):
             return None
-        tokens = self._encode_marked(text) if _MARK in text else _encode(self._inner, text)
-        return self._known(tokens, "messages")
-
-    def _mark(self, text: str) -> str:
-        return self._control_start.sub(rf"\1{_MARK}", text)
-
-    def _encode_marked(self, text: str) -> list[int]:
-        tokens = []
-        for piece in self._added.split(text):
-            if piece in self._added_ids:
-                tokens.append(self._added_ids[piece])
-            elif piece:
-                tokens += _encode(self._plain, piece.replace(_MARK, ""))
-        return tokens
+        return self._known(self._controls.encode(text), "messages")
 
     def _is_over(self, text: str, limit: int) -> bool:
         if len(text) <= SLICE_CHARACTERS:
@@ -103,6 +82,47 @@ class Tokenizer:
             name = self._inner.id_to_token(highest)
             raise InvalidRequestError(f"the model has no embedding for the token {name!r}", param)
         return tokens
+
+
+class _ControlGuard:
+    """Keeps a control token that a user has spelled out from becoming one.
+
+    The user's spellings are marked before the template runs. Afterwards the template's own get
+    secret aliases, and the text goes through a twin of the tokenizer that knows only those.
+    """
+
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        self._inner = inner
+        self._twin = tokenizers.Tokenizer(inner.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if getattr(inner, stage) is not None:
+                setattr(self._twin, stage, getattr(inner, stage))
+        added, secret = inner.get_added_tokens_decoder(), secrets.token_hex(8)
+        self._aliases = {
+            token.content: f"<{secret}{index}>" for index, token in added.items() if token.special
+        }
+        twins = {
+            index: tokenizers.AddedToken(
+                self._aliases.get(token.content, token.content),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for index, token in added.items()
+        }
+        self._twin.add_tokens(list(twins.values()))
+        self._ids = {self._twin.token_to_id(each.content): index for index, each in twins.items()}
+        self._spelling = re.compile(_any_of(self._aliases))
+        self._start = re.compile(f"(?={self._spelling.pattern})(.)", re.DOTALL)
+
+    def mark(self, text: str) -> str:
+        return self._start.sub(rf"\1{_MARK}", text) if self._spelling.search(text) else text
+
+    def encode(self, text: str) -> list[int]:
+        if _MARK not in text:
+            return _encode(self._inner, text)
+        text = self._spelling.sub(lambda match: self._aliases[match[0]], text).replace(_MARK, "")
+        return [self._ids.get(token, token) for token in _encode(self._twin, text)]
 
 
 def load_tokenizer(folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> Tokenizer:
