@@ -140,7 +140,7 @@ export class Markdown {
       return this.#addText(this.#add(`h${Math.min(match[1].length + 2, 6)}`), match[2]);
     } else if (RULE.test(line)) {
       this.#add("hr");
-    } else if (/^\s*\|/.test(line)) {
+    } else if (/^\s*\|/.test(line) && (this.#draft || /\|\s*$/.test(line))) {
       return this.#startTable(line);
     } else if (line.trim()) {
       return this.#addToParagraph(this.#add("p"), line);
@@ -166,7 +166,7 @@ export class Markdown {
     return this.#addRow(header);
   }
 
-  /** A header that doesn't start with a bar was taken for text until the rule under it came. */
+  /** A header without bars at its ends was taken for text until the rule under it came. */
   #turnIntoTable(rule) {
     const { paragraph, line, previous } = this.#leaf;
     while (paragraph.lastChild !== previous) paragraph.lastChild.remove();
