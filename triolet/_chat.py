@@ -36,6 +36,8 @@ def chat(model: str, settings: RuntimeSettings, system: str | None, options: Opt
         with suppress(ImportError):
             importlib.import_module("readline")  # Gives input() line editing and history.
     logging.getLogger("triolet.requests").setLevel(logging.WARNING)
+    for handler in logging.getLogger("triolet").handlers:
+        handler.setFormatter(logging.Formatter("%(message)s"))
     _note(f"Loading {model} ...")
     trio.run(_chat, model, settings, system, options)
 
