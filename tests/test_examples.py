@@ -1,0 +1,44 @@
+"""Each example, run as a person would. Those that need a browser are in ``tests/browser``."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.servers import START_SECONDS
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=START_SECONDS)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_stream_prints_the_reply_and_its_length():
+    assert re.fullmatch(r".*Paris.*\n\[(stop|length) after \d+ tokens\]\n", run("stream.py"), re.S)
+
+
+def test_race_keeps_the_short_reply_and_frees_the_others():
+    output = run("race.py")
+    assert "Paris" in output
+    assert output.endswith("[2 cancelled, 0 blocks leased]\n")
+
+
+def test_deadline_ends_both_replies():
+    assert run("deadline.py").endswith(
+        "[out of time, 0 blocks leased]\n[the reply was not complete after 0.25 s]\n"
+    )
+
+
+def test_conversation_is_restored_without_the_abandoned_turn_and_hits_the_cache():
+    second_turn = run("conversation.py").partition("What is my cat called?")[2]
+    assert "Biscuit" in second_turn
+    assert re.search(r"\[[1-9]\d+ prompt tokens came from the cache\]", second_turn)
+    assert second_turn.endswith("['system', 'user', 'assistant', 'user', 'assistant']\n")
+
+
+def test_openai_client_streams_from_a_server(real_server):
+    assert "Paris" in run("openai_client.py", real_server.url)
