@@ -24,6 +24,7 @@ from quart_trio.wrappers import TrioResponse
 from werkzeug.datastructures import Headers
 
 from triolet import Runtime, StalledError
+from triolet._nurseries import unwrap_lone_exception
 from triolet._units import MIB, format_size
 from triolet.http import _json
 from triolet.http._problems import Problem, Refusal
@@ -81,7 +82,8 @@ class Exchange(TrioASGIHTTPConnection):
         self.request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
         self._content_length = request.content_length or 0
 
-        with self._cancel_scope, ExitStack() as self._held:
+        # Hypercorn ties a group to its own frame in a cycle, which would keep the whole request.
+        with unwrap_lone_exception(), self._cancel_scope, ExitStack() as self._held:
             cast(dict[str, Any], scope)[_SCOPE_KEY] = self
             self._held.callback(cast(dict[str, Any], scope).pop, _SCOPE_KEY)
             response = cast(TrioResponse, await self.app.handle_request(request))
