@@ -203,7 +203,7 @@ class _Parser(h11.Connection):
 
     def _plain_request(self, request: h11.Request) -> h11.Request:
         self._num_header_bytes = len(request.target) + sum(
-            64 + len(name) + len(value) for name, value in request.headers
+            128 + len(name) + len(value) for name, value in request.headers
         )
         if not request.http_version.startswith(b"1."):
             raise h11.RemoteProtocolError("not HTTP/1", error_status_hint=505)

@@ -118,11 +118,13 @@ class Reservation:
         """Hold *size* bytes in all. Shrinking always works.
 
         Raises:
-            OverloadedError: Unless as much again would stay free. That way large holders are
-                refused first, and can't shut out small ones such as a health check.
+            OverloadedError: Unless as much again would stay free, so that large holders are
+                refused first. The last eighth is for what is smaller than a request, so that a
+                full server can still answer health checks, and tell clients to retry.
         """
         used = self._buffers.used + size - self._size
-        if size > self._size and used + size > self._buffers.total:
+        to_spare = size if size < REQUEST_BYTES else max(size, self._buffers.total // 8)
+        if size > self._size and used + to_spare > self._buffers.total:
             raise OverloadedError(
                 f"the {format_size(self._buffers.total)} of the memory budget that is set aside "
                 "for requests is in use; retry shortly, or raise --memory-budget"
