@@ -2,7 +2,6 @@ import gc
 import re
 import subprocess
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -16,6 +15,7 @@ from tests.server.clients import ENDLESS, encode, eventually, open_fake_site
 from tests.servers import running_server
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB
+from triolet.http._connection import Connection
 from triolet.http._exchange import Exchange
 
 
@@ -26,22 +26,22 @@ async def test_a_request_is_freed_without_the_collector(how, stream):
     body = ENDLESS | {"stream": stream} | ({"max_tokens": 2} if how == "read" else {})
     request = encode("POST", "/v1/completions", body, connection="close")
 
-    def exchanges():
-        return [weakref.ref(each) for each in gc.get_objects() if type(each) is Exchange]
+    def count_alive():
+        return sum(type(each) in (Connection, Exchange) for each in gc.get_objects())
 
     async with open_fake_site() as site:
         gc.collect()
         gc.disable()
+        num_before = count_alive()
         try:
             async with site.connect(request[:-1]) as client:
-                await eventually(exchanges)
-                [exchange] = exchanges()
+                await eventually(lambda: count_alive() == num_before + 2)
                 if how != "mid-body":
                     await client.send(request[-1:])
                     await eventually(lambda: site.runtime.statistics().tokens.generated)
                     await (client.read() if how == "read" else client.leave(how))
             await site.wait_until_empty()
-            await eventually(lambda: exchange() is None, seconds=2)
+            await eventually(lambda: count_alive() == num_before, seconds=2)
         finally:
             gc.enable()
 

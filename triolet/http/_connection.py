@@ -16,7 +16,7 @@ import socket
 import struct
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import cast
 
@@ -89,7 +89,8 @@ class Connection:
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
                 async with TaskGroup() as tasks:
-                    await self._read(self._make_protocol(tasks), on_buffered)
+                    with closing(self._make_protocol(tasks)) as protocol:
+                        await self._read(protocol, on_buffered)
                     self._scope.cancel()
         except* OSError:
             pass
@@ -221,6 +222,9 @@ class _Parser(h11.Connection):
 
 
 class _Protocol(H11Protocol):
+    def close(self) -> None:
+        self.stream = None  # Or the two would keep the headers, in a cycle.
+
     async def _send_error_response(self, status_code: int) -> None:
         message = _PROTOCOL_ERRORS.get(status_code, "the request is not valid HTTP/1.1")
         await self.send(RawData(raw_response(Problem(status_code, "bad_http", message))))
