@@ -8,6 +8,7 @@ import trio
 
 from triolet._protocol import BLOCK_TOKENS
 from triolet._settings import RuntimeSettings
+from triolet.model._calls import HERMES, spell_out_tools
 from triolet.runtime._budget import Division
 from triolet.runtime._runtime import Runtime
 
@@ -25,6 +26,10 @@ def next_token(history, sampling):
     return 97 + (digest // 8 % 7 if digest % 8 == 0 else (history[-1] - 96) % 7)
 
 
+def fake_logprob(history, token):
+    return -(zlib.crc32(array("i", [*history, token])) % 1024) / 64
+
+
 def expected_tokens(prompt, count, sampling):
     history = list(prompt)
     for _ in range(count):
@@ -35,16 +40,22 @@ def expected_tokens(prompt, count, sampling):
 class FakeTokenizer:
     vocab_size = 257
     end_tokens = frozenset({END})
+    call_format = HERMES
+    thinks = True
+    adds_space = False
 
     def encode(self, prompt, limit):
         if not isinstance(prompt, str):
+            messages = spell_out_tools(prompt).messages
             prompt = (
-                "".join(f"<{each['role']}>{each['content']}" for each in prompt) + "<assistant>"
+                "".join(f"<{each['role']}>{each['content']}" for each in messages) + "<assistant>"
             )
         return list(prompt.encode())
 
     def token_bytes(self, token):
         return b"" if token == END else bytes([token])
+
+    spell = token_bytes
 
 
 class FakeModel:
@@ -52,6 +63,7 @@ class FakeModel:
 
     block_bytes = 4 * BLOCK_TOKENS
     attention_break_even = 1000
+    script = None  # If set, the text of every reply.
 
     def __init__(self, num_blocks=64, max_step_tokens=32, max_step_draws=16):
         self.num_blocks = num_blocks
@@ -74,7 +86,19 @@ class FakeModel:
     def _draw(self, span):
         stored = array("i", b"".join(self.blocks[block] for block in span.blocks))
         ends = range(len(span.tokens) - span.num_draws + 1, len(span.tokens) + 1)
-        return [next_token(stored[:end], span.sampling) for end in ends]
+        drawn = [self.next_token(stored[:end], span) for end in ends]
+        if span.scoring:
+            targets = [*span.scoring.known, *drawn[len(span.scoring.known) :]]
+            for end, token in zip(ends, targets, strict=True):
+                score = (token, fake_logprob(stored[:end], token))
+                span.scoring.scores.append([score] * (1 + span.scoring.num_top))
+        return drawn
+
+    def next_token(self, history, span):
+        if self.script is None:
+            return next_token(history, span.sampling)
+        position = len(history) - span.num_prompt_tokens
+        return self.script.encode()[position] if position < len(self.script.encode()) else END
 
 
 class FakeWorker:
@@ -120,6 +144,7 @@ async def open_fake_runtime(worker=None, *, max_context=1024, buffer_bytes=2**27
         model=model,
         worker=worker,
         tokenizer=FakeTokenizer(),
+        defaults={},
         max_context=max_context,
         division=Division(
             budget=2**30,

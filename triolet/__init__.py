@@ -15,10 +15,13 @@ from triolet._errors import (
 from triolet._open import open_runtime
 from triolet.runtime._conversation import Conversation
 from triolet.runtime._runtime import Runtime
+from triolet.runtime._scores import Logprob
 from triolet.runtime._statistics import Statistics
-from triolet.runtime._stream import Chunk, Continuation, Reply, Stream, Usage
+from triolet.runtime._stream import Stream
+from triolet.runtime._values import Choice, Chunk, Continuation, Reply, ToolCall, Usage
 
 __all__ = [
+    "Choice",
     "Chunk",
     "Continuation",
     "Conversation",
@@ -26,6 +29,7 @@ __all__ = [
     "DeadlineError",
     "GenerationError",
     "InvalidRequestError",
+    "Logprob",
     "OverloadedError",
     "Reply",
     "RequestTooLargeError",
@@ -35,6 +39,7 @@ __all__ = [
     "StartupError",
     "Statistics",
     "Stream",
+    "ToolCall",
     "TrioletError",
     "Usage",
     "open_runtime",

@@ -10,11 +10,12 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 
 import trio
 
-from triolet._errors import StartupError
+from triolet._errors import InvalidRequestError, StartupError
 from triolet._protocol import BLOCK_TOKENS
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
 from triolet._units import format_size
 from triolet.runtime import _budget
+from triolet.runtime._options import read_sampling
 from triolet.runtime._runtime import Runtime
 from triolet.runtime._system import free_bytes, resident_bytes, trim_heap
 from triolet.runtime._worker import ModelThread, ThreadWorker
@@ -31,6 +32,8 @@ def open_runtime(
     backend: str | None = None,
     quantize: str | None = None,
     no_speculate: bool | None = None,
+    max_context: int | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     memory_budget: str | int | None = None,
     cache_size: str | int | None = None,
     cache_ttl: str | float | None = None,
@@ -94,10 +97,15 @@ def _load(
     # Imported here, so that `import triolet` is quick and these count against the budget.
     from triolet.model._checkpoint import open_checkpoint
     from triolet.model._load import Compute, estimate_bytes, load_model
-    from triolet.model._tokenizer import load_tokenizer
+    from triolet.model._tokenizer import load_default_options, load_tokenizer
 
     checkpoint = open_checkpoint(name)
-    max_context = checkpoint.architecture.max_context
+    max_context = settings.max_context or checkpoint.architecture.max_context
+    if max_context > checkpoint.architecture.max_context:
+        raise StartupError(
+            f"--max-context is {max_context}, but the model was made for at most "
+            f"{checkpoint.architecture.max_context} tokens; lower it or leave it out"
+        )
     compute = Compute(
         device=settings.device,
         dtype=settings.dtype,
@@ -106,8 +114,16 @@ def _load(
         quantize=settings.quantize,
     )
     tokenizer = load_tokenizer(
-        checkpoint.folder, checkpoint.architecture.vocab_size, checkpoint.end_tokens
+        checkpoint.folder,
+        checkpoint.architecture.vocab_size,
+        checkpoint.end_tokens,
+        settings.chat_template,
     )
+    defaults = load_default_options(checkpoint.folder)
+    try:
+        read_sampling(defaults, tokenizer.vocab_size)
+    except InvalidRequestError as error:
+        raise StartupError(f"generation_config.json is wrong: {error}") from None
     trim_heap()
     to_load = estimate_bytes(checkpoint, compute)
     held = max(0, resident_bytes() - baseline)
@@ -141,6 +157,7 @@ def _load(
         model=model,
         worker=ThreadWorker(thread, model),
         tokenizer=tokenizer,
+        defaults=defaults,
         max_context=max_context,
         division=division,
         settings=settings,

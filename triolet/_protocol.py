@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import attrs
@@ -36,6 +36,19 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
 
 
+Score: TypeAlias = Sequence[tuple[int, float]]
+"""A token and its log-probability, and then the same for the likeliest tokens in its place."""
+
+
+@attrs.frozen(eq=False)
+class Scoring:
+    """Asks for a `Score` at each of a span's draws, from the logits as the model gave them."""
+
+    num_top: int
+    known: Sequence[int]  # The tokens to score at the first draws. The others score what is drawn.
+    scores: list[Score] = attrs.field(factory=list)  # Filled by the model.
+
+
 @attrs.frozen(eq=False)
 class Span:
     """One sequence's share of a step: compute ``tokens[start:]``, then draw at its last positions.
@@ -50,7 +63,10 @@ class Span:
     num_prompt_tokens: int
     num_draws: int  # 0 in the middle of a prompt; above 1 to check a draft.
     sampling: Sampling
-    mask: bytes | None = None  # Bit t % 8 of byte t // 8 is set where token t may be drawn.
+    # Bit t % 8 of byte t // 8 is set where token t may be drawn. A function, so that the work of
+    # making it falls to the model's thread.
+    mask: Callable[[], bytes] | None = None
+    scoring: Scoring | None = None
 
 
 @attrs.frozen(eq=False)
@@ -96,8 +112,68 @@ class Model(Protocol):
     def write_block(self, block: int, data: memoryview) -> None: ...
 
 
+THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
+
+
+@attrs.frozen(kw_only=True)
+class CallFormat:
+    """How a model writes calls: JSON objects with a name and arguments, inside some markup."""
+
+    opener: str
+    closer: str = ""
+    is_bare: bool = False  # Whether a call that begins the reply needs no opener.
+    # The spelling that it was trained on.
+    before: str = ""
+    between: str
+    after: str = ""
+    arguments_key: str = "arguments"
+
+
+@attrs.frozen(kw_only=True)
+class Chat:
+    """Checked messages and tools in OpenAI's shape, but with arguments as objects."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] = attrs.field(factory=dict)  # For the template.
+    continues: bool = False  # Whether the reply goes on with the last message.
+
+
+@attrs.frozen(kw_only=True)
+class Constraint:
+    """What a reply may be: text that fits one of the first three, if any is set, or else calls."""
+
+    schema: str | None = None  # As JSON, like those of the tools.
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+    tools: tuple[tuple[str, str], ...] = ()  # Each name, and the schema of its arguments.
+    must_call: bool = False
+    max_calls: int = 1
+    in_thought: bool = False  # Whether the prompt has opened a thought, which comes first.
+
+
+class Grammar(Protocol):
+    """A reply's place in a constraint."""
+
+    @property
+    def error(self) -> str:
+        """Why it is unusable, or nothing."""
+
+    @property
+    def needs_more_states(self) -> bool: ...
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def mask(self) -> bytes:
+        """As for `Span`. It never allows nothing, so an error can't fail a whole step."""
+
+    def accept(self, token: int) -> bool:
+        """Move on by a token that the mask allowed, unless there is an error."""
+
+
 class Tokenizer(Protocol):
-    """Text to tokens and back. Safe to call from any thread."""
+    """Text to tokens and back, and the model's habits in text. Safe to call from any thread."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -105,7 +181,17 @@ class Tokenizer(Protocol):
     @property
     def end_tokens(self) -> frozenset[int]: ...
 
-    def encode(self, prompt: str | Sequence[Message], limit: int) -> Sequence[int] | None:
+    @property
+    def call_format(self) -> CallFormat: ...
+
+    @property
+    def thinks(self) -> bool: ...
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether a message's first token has a space that is not part of its text."""
+
+    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
         """Tokenize raw text or a chat; may give up, with None, once it is over *limit* tokens.
 
         Raises:
@@ -114,3 +200,9 @@ class Tokenizer(Protocol):
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a reply, which is nothing for a control token."""
+
+    def spell(self, token: int) -> bytes:
+        """As `token_bytes`, but a control token is spelled out."""
+
+    def compile(self, constraint: Constraint, max_states: int) -> Grammar:
+        """Slow, but without the GIL. A state takes up to 2 kB."""

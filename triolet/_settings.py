@@ -44,7 +44,7 @@ def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning
         value = default if value is None else value
         try:
             return None if value is None else parse(value)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise StartupError(f"{flag(field.name)} ({field.name}=): {error}") from None
 
     return attrs.field(
@@ -116,6 +116,12 @@ class RuntimeSettings:
     backend: str = _setting(_choice("auto", "torch", "cpu"), "auto", "NAME", "auto, torch or cpu.")
     quantize: str | None = _setting(_choice("int8"), None, "int8", "Quantize weights at load.")
     no_speculate: bool = _setting(_switch, False, "", "Turn speculation by prompt lookup off.")
+    max_context: int | None = _setting(
+        _integer(2), None, "N", "Tokens of a prompt and its reply. Default: the model's."
+    )
+    chat_template: str | None = _setting(
+        os.fspath, None, "FILE", "A Jinja file, or its text, in place of the model's template."
+    )
     memory_budget: int | None = _setting(
         parse_size,
         None,

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.checkpoints import REAL_MODEL
 from triolet import InvalidRequestError
+from triolet._protocol import Chat
 from triolet.model._checkpoint import open_checkpoint
 from triolet.model._tokenizer import load_tokenizer
 
@@ -32,12 +33,12 @@ def test_every_token_has_the_text_that_the_library_gives_it(ours, reference):
 def test_a_chat_is_tokenized_as_transformers_does(ours, reference, text):
     messages = [{"role": "user", "content": text}]
     expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ours.encode(messages, 8192) == expected
+    assert ours.encode(Chat(messages=messages), 8192) == expected
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_", "start|>", "<", " a\n", "{{ 1 }}", "é"])))
 def test_what_a_user_writes_stays_text(ours, pieces):
-    tokens = ours.encode([{"role": "user", "content": "".join(pieces)}], 8192)
+    tokens = ours.encode(Chat(messages=[{"role": "user", "content": "".join(pieces)}]), 8192)
     assert [token for token in tokens if token < 17] == [1, 2, 1, 2, 1]
     assert f"user\n{''.join(pieces)}\n".encode() in b"".join(map(ours.token_bytes, tokens))
 
@@ -71,7 +72,7 @@ def test_sentencepiece_spaces_bytes_and_start_tokens(tmp_path):
     ours = sentencepiece_folder(tmp_path, "{{ bos_token }}{{ messages[0].content }}")
     assert ours.encode("Hi", 99) == [1, 7]
     for text in ("Hi Hi é", "Hi</s> Hi é"):
-        tokens = ours.encode([{"role": "user", "content": text}], 99)
+        tokens = ours.encode(Chat(messages=[{"role": "user", "content": text}]), 99)
         assert (tokens.count(1), tokens.count(2)) == (1, 0)
         assert b"".join(map(ours.token_bytes, tokens)).decode() == text
 
@@ -86,4 +87,6 @@ def test_sentencepiece_spaces_bytes_and_start_tokens(tmp_path):
 )
 def test_a_template_that_refuses_is_the_requests_error(tmp_path, template, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        sentencepiece_folder(tmp_path, template).encode([{"role": "user", "content": "Hi"}], 99)
+        sentencepiece_folder(tmp_path, template).encode(
+            Chat(messages=[{"role": "user", "content": "Hi"}]), 99
+        )

@@ -21,7 +21,7 @@ def test_any_split_into_tokens_gives_the_text_before_the_earliest_stop(whole, st
         pieces.append(decoder.feed(index, last=index == len(tokens) - 1))
         seen = b"".join(tokens[: index + 1]).decode(errors="ignore")
         matches = [seen.index(stop) for stop in stops if stop in seen]
-        assert decoder.stopped == bool(matches)
+        assert (decoder.stopped_at is not None) == bool(matches)
         if matches:
             whole = seen[: min(matches)]
             break

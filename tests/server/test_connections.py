@@ -11,7 +11,8 @@ import trio
 import triolet.http
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.server.clients import ENDLESS, Site, encode, eventually, open_fake_site
-from triolet.http import _connection, _exchange, _openai, _replies
+from triolet.http import _connection, _exchange, _replies
+from triolet.http._dialects import openai
 
 SHORT = {"prompt": [97], "max_tokens": 3}
 HEALTH = encode("GET", "/health")
@@ -242,7 +243,7 @@ async def test_a_failure_ends_the_stream_with_an_error_event():
 
 
 async def test_a_bug_is_a_500_that_tells_the_client_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(_openai, "usage_json", lambda usage: {}["a secret"])
+    monkeypatch.setattr(openai, "usage_json", lambda usage: {}["a secret"])
     async with open_fake_site() as site:
         response = await site.ask("POST", "/v1/completions", SHORT)
     assert (response.status, b"secret" in response.body) == (500, False)

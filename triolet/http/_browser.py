@@ -13,8 +13,8 @@ from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
 import triolet
-from triolet.http import _openai
 from triolet.http._access import public
+from triolet.http._dialects import openai
 from triolet.http._exchange import Deferred, Exchange, current_exchange, json_response
 from triolet.http._problems import Problem, Refusal
 from triolet.http._replies import generates, next_chunks, stream_terms
@@ -31,7 +31,10 @@ def add_routes(app: QuartTrio, runtime: triolet.Runtime) -> None:
     @app.post("/streams")
     @generates
     async def create_stream() -> TrioResponse:
-        call = _openai.read_chat(await current_exchange().read_json(runtime))
+        call = openai.read_chat(await current_exchange().read_json(runtime))
+        for name in ("n", "tools", "logprobs"):  # Its events have no place for what they add.
+            if call.options.get(name) not in (None, [], 1 if name == "n" else None):
+                raise triolet.InvalidRequestError(f"{name} needs /v1/chat/completions", name)
         timeout = call.options.pop("timeout", None)
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
             raise triolet.InvalidRequestError("timeout must be seconds, above 0", "timeout")
@@ -129,10 +132,11 @@ class _Reader:
     def _record(self, stream: triolet.Stream, chunks: list[triolet.Chunk]) -> None:
         transcript = self._transcript
         for chunk in chunks:
+            transcript.add(chunk.reasoning, is_reasoning=True)
             transcript.add(chunk.text)
         if transcript.cached_tokens is None:
             transcript.cached_tokens = stream.usage.cached_tokens
         if stream.finish_reason:
             usage = attrs.evolve(stream.usage, cached_tokens=transcript.cached_tokens)
-            data = {"finish_reason": stream.finish_reason, "usage": _openai.usage_json(usage)}
+            data = {"finish_reason": stream.finish_reason, "usage": openai.usage_json(usage)}
             transcript.end("done", data)

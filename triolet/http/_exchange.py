@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -27,19 +27,21 @@ from triolet import Runtime, StalledError
 from triolet._nurseries import unwrap_lone_exception
 from triolet._units import MIB, format_size
 from triolet.http import _json
-from triolet.http._problems import Problem, Refusal
+from triolet.http._problems import Refusal
 
 logger = logging.getLogger("triolet.http")
 
 BODY_SECONDS = 120
 BODY_PAUSE_SECONDS = 10
 DISCARD_SECONDS = 10
+BATCH_BYTES = 16 * 1024
 BODY_COPIES = 6  # Its bytes, and its text at up to four bytes a character.
 CUTS_STALLS = "triolet.cuts_stalls"  # In the ASGI state, if a send gives up on a stalled client.
 
 _SCOPE_KEY = "triolet.exchange"
 _PROXY_PREFIX = re.compile(r"^(?!/)(?:[a-zA-Z]+://[^/]*/?)?")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_JSON_HEADERS = {"content-type": "application/json"}
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -132,12 +134,26 @@ class Exchange(TrioASGIHTTPConnection):
     async def write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def send_json(
-        self, value: object, status: int = 200, headers: Mapping[str, str] | None = None
+    async def write_most(self, pieces: Iterable[bytes]) -> bytes:
+        """Write in batches, letting others run between them, and return the last one unwritten."""
+        batch = bytearray()
+        for piece in pieces:
+            if len(batch) >= BATCH_BYTES:
+                if not self.started:
+                    await self.start(200, _JSON_HEADERS)
+                await self.write(bytes(batch))
+                await trio.lowlevel.checkpoint()
+                batch.clear()
+            batch += piece
+        return bytes(batch)
+
+    async def end(
+        self, body: bytes, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> None:
-        body = _json.dump(value)
-        framing = {"content-type": "application/json", "content-length": str(len(body))}
-        await self.start(status, {**framing, **(headers or {})})
+        """Write the last of the body. If that is all of it, it is JSON."""
+        if not self.started:
+            length = {"content-length": str(len(body))}
+            await self.start(status, {**_JSON_HEADERS, **length, **(headers or {})})
         await self.write(body)
 
     async def _next_part(self) -> bytes:
@@ -177,10 +193,4 @@ class Exchange(TrioASGIHTTPConnection):
         # Quart's objects die in reference cycles, so they must not keep a prompt alive.
         run, response.run = response.run, None
         assert run is not None
-        try:
-            await run()
-        except Exception as error:
-            if self.started:
-                raise
-            problem = Problem.of(error)
-            await self.send_json(problem.to_json(), problem.status, problem.headers)
+        await run()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -23,6 +24,28 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 def dump(value: object) -> bytes:
     """ASCII only, since some clients split lines at U+2028."""
     return _encode(value).encode()
+
+
+def pieces(value: object) -> Iterator[bytes]:
+    """As `dump`, where an iterator stands for a list too long to build or to write at once."""
+    try:
+        yield dump(value)
+        return
+    except TypeError:
+        if not isinstance(value, dict | list | Iterator):
+            raise
+    yield b"{" if isinstance(value, dict) else b"["
+    for index, item in enumerate(value):
+        comma = b"," if index else b""
+        yield comma + dump(item) + b":" if isinstance(value, dict) else comma
+        yield from pieces(value[item] if isinstance(value, dict) else item)
+    yield b"}" if isinstance(value, dict) else b"]"
+
+
+def long_event(data: object) -> Iterator[bytes]:
+    yield b"data: "
+    yield from pieces(data)
+    yield b"\n\n"
 
 
 def event(data: object, name: str | None = None, number: int | None = None) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from triolet import Chunk, InvalidRequestError, Runtime, StalledError, Stream
+from triolet.http import _json
 from triolet.http._access import View
 from triolet.http._exchange import Exchange
 from triolet.http._problems import Problem
@@ -33,22 +34,29 @@ class Call:
         try:
             yield
         except InvalidRequestError as error:
-            if error.param not in self.aliases:
+            if error.param is None or error.param not in self.aliases:
                 raise
             alias = self.aliases[error.param]
-            raise InvalidRequestError(str(error).replace(error.param, alias), alias) from None
+            raise InvalidRequestError(str(error).replace(error.param, alias, 1), alias) from None
 
 
 class Writer(Protocol):
     """One reply in a dialect's wire format."""
 
     def whole(self, stream: Stream) -> object:
-        """The body of an unstreamed reply."""
+        """The body of an unstreamed reply, for `_json.pieces`."""
 
-    def events(self, stream: Stream, chunks: Sequence[Chunk]) -> bytes:
+    def events(self, stream: Stream, chunks: Sequence[Chunk]) -> Iterator[bytes]:
         """The events for these chunks and, after the last chunk, those that end the stream."""
 
     def error_event(self, problem: Problem) -> bytes: ...
+
+
+@attrs.frozen
+class Dialect:
+    read: Callable[[dict[str, Any]], Call]
+    make_writer: Callable[[Runtime, str, dict[str, Any]], Writer]  # Also the request's id and body.
+    error_body: Callable[[Problem], object] = Problem.to_json
 
 
 def generates(view: View) -> View:
@@ -72,30 +80,40 @@ async def next_chunks(exchange: Exchange, stream: Stream) -> list[Chunk]:
         await exchange.write(b": waiting\n\n")
 
 
-async def answer(runtime: Runtime, exchange: Exchange, call: Call, writer: Writer) -> None:
-    with call.in_clients_terms():
-        await _answer(runtime, exchange, call, writer)
-
-
-async def _answer(runtime: Runtime, exchange: Exchange, call: Call, writer: Writer) -> None:
+async def answer(
+    runtime: Runtime, exchange: Exchange, dialect: Dialect, call: Call, writer: Writer
+) -> None:
     """The end of a reply goes out after the block, so that by then the request holds nothing."""
-    request = runtime.stream(call.prompt, **call.options, **stream_terms(exchange))
-    if not call.streamed:
-        async with request as stream:
-            while await stream.receive_ready():
-                pass
-        await exchange.send_json(writer.whole(stream))
-        return
     try:
-        async with request as stream:
-            await exchange.start_events()
-            while True:
-                events = writer.events(stream, await next_chunks(exchange, stream))
-                if stream.finish_reason:
-                    break
-                await exchange.write(events)
+        with call.in_clients_terms():
+            async with runtime.stream(
+                call.prompt, **call.options, **stream_terms(exchange)
+            ) as stream:
+                send = _send_events if call.streamed else _send_whole
+                end = await send(exchange, stream, writer)
     except Exception as error:
-        if not exchange.started or (isinstance(error, StalledError) and exchange.cuts_stalls):
+        if not exchange.started:
+            problem = Problem.of(error)
+            body = _json.dump(dialect.error_body(problem))
+            await exchange.end(body, problem.status, problem.headers)
+            return
+        if not call.streamed or (isinstance(error, StalledError) and exchange.cuts_stalls):
             raise
-        events = writer.error_event(Problem.of(error))  # Or SDKs take cut text for a whole reply.
-    await exchange.write(events)
+        end = writer.error_event(Problem.of(error))  # Or SDKs take cut text for a whole reply.
+    await exchange.end(end)
+
+
+async def _send_events(exchange: Exchange, stream: Stream, writer: Writer) -> bytes:
+    await exchange.start_events()
+    while True:
+        chunks = await next_chunks(exchange, stream)
+        events = await exchange.write_most(writer.events(stream, chunks))
+        if stream.finish_reason:
+            return events
+        await exchange.write(events)
+
+
+async def _send_whole(exchange: Exchange, stream: Stream, writer: Writer) -> bytes:
+    while await stream.receive_ready():
+        pass
+    return await exchange.write_most(_json.pieces(writer.whole(stream)))

@@ -22,7 +22,7 @@ ENTRY_BYTES = 1024
 
 @attrs.define(eq=False)
 class Transcript:
-    """Events are numbered from 1. All are text but the final one."""
+    """Events are numbered from 1. All are text or reasoning but the final one."""
 
     continuation: Continuation | None
     timeout: float | None
@@ -32,6 +32,7 @@ class Transcript:
     attachment: trio.CancelScope | None = None
     stream: Stream | None = None  # The attachment's, whose chunks taken so far are all in here.
     charged_bytes: int = 0
+    _num_reasoning: int = 0  # Those events come first.
     _text: bytearray = attrs.field(factory=bytearray)
     _offsets: array[int] = attrs.field(factory=lambda: array("I", [0]))
 
@@ -44,8 +45,9 @@ class Transcript:
         kept = self.continuation.size_bytes if self.continuation else 0
         return ENTRY_BYTES + kept + len(self._text) + 4 * len(self._offsets)
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, *, is_reasoning: bool = False) -> None:
         if text:
+            self._num_reasoning += is_reasoning
             self._text += text.encode()
             self._offsets.append(len(self._text))
 
@@ -57,7 +59,9 @@ class Transcript:
         if self.final is not None and number == self.last_id:
             return _json.event(self.final[1], self.final[0], number)
         text = self._text[self._offsets[number - 1] : self._offsets[number]].decode()
-        return _json.event({"text": text}, number=number)
+        return _json.event(
+            {"text": text}, "reasoning" if number <= self._num_reasoning else None, number
+        )
 
     def let_go_of_stream(self) -> None:
         if self.stream is not None:

@@ -78,7 +78,7 @@ class Sampler:
                     history += span.tokens
                 if span.mask is not None:
                     shares[1] = len(masks)
-                    masks += span.mask.ljust(len(self._counts) // 8 + 1, b"\0")
+                    masks += span.mask().ljust(len(self._counts) // 8 + 1, b"\0")
                 for i in range(span.num_draws):
                     position = len(span.tokens) - span.num_draws + i
                     draws.append((*settings, row + i, position, span.num_prompt_tokens, *shares))

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+import attrs
 import jinja2
+import jinja2.ext
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import Message
+from triolet._protocol import Chat
+from triolet.model._calls import HERMES, find_format, spell_out_tools
+
+_END = "\ud801"  # A surrogate, which is in no valid text.
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         # The dialect that templates on the hub are written for.
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
@@ -31,20 +39,57 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
-                f"the model's chat template has an error in line {error.lineno}: {error.message}"
+                f"the chat template has an error in line {error.lineno}: {error.message}"
             ) from None
+        native = find_format(self._render)
+        self._has_tools = native is not None
+        self.call_format = native or HERMES
+        self.thinks = "</think>" in source
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, chat: Chat) -> str:
+        if not self._has_tools:
+            chat = spell_out_tools(chat)
+        if not chat.continues:
+            return self._render(chat)
+        *earlier, last = chat.messages
+        last = {**last, "content": last["content"] + _END}
+        text, found, _ = self._render(attrs.evolve(chat, messages=[*earlier, last])).partition(_END)
+        if not found:
+            raise InvalidRequestError("the chat template drops the message to continue", "messages")
+        return text
+
+    def _render(self, chat: Chat) -> str:
+        variables = {
+            **chat.variables,
+            "messages": chat.messages,
+            "tools": chat.tools or None,
+            "add_generation_prompt": not chat.continues,
+        }
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             message = f"the model's chat template refused the messages: {error}"
             raise InvalidRequestError(message, "messages") from None
 
 
-def load_template(folder: Path, config: Mapping[str, Any]) -> ChatTemplate | None:
+class _GenerationTag(jinja2.ext.Extension):
+    """``{% generation %}`` tells training which text is the model's. Here it does nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def load_template(
+    folder: Path, config: Mapping[str, Any], override: str | None
+) -> ChatTemplate | None:
     file = folder / "chat_template.jinja"
-    source = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
+    if override is not None:
+        source: Any = override if "{{" in override or "{%" in override else _read(Path(override))
+    else:
+        source = _read(file) if file.exists() else config.get("chat_template")
     if isinstance(source, list):
         source = {each["name"]: each["template"] for each in source}.get("default")
     if not source:
@@ -55,6 +100,13 @@ def load_template(folder: Path, config: Mapping[str, Any]) -> ChatTemplate | Non
         if name.endswith("_token") and isinstance(value, str | dict)
     }
     return ChatTemplate(source, special_tokens)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't read the chat template {file}: {error}") from None
 
 
 def _refuse(message: str) -> NoReturn:

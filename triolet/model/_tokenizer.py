@@ -5,20 +5,29 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import tokenizers
 
 from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import Message
+from triolet._protocol import THOUGHT_CLOSER, THOUGHT_OPENER, Chat, Constraint, Grammar
+from triolet.model._calls import FORMATS, HERMES
+from triolet.model._grammar import GrammarCompiler
 from triolet.model._template import ChatTemplate, load_template
 
 # Tokenizing takes some hundred bytes for each token, so long text is first counted in slices.
 SLICE_CHARACTERS = 16_384
 # A surrogate is in no valid text, so it can mark the places where a user spelled a control token.
 _MARK = "\ud800"
+# Control tokens in some vocabularies, but a reply can't be parsed without them.
+_MARKUP = {
+    THOUGHT_OPENER,
+    THOUGHT_CLOSER,
+    *(m for each in FORMATS for m in (each.opener, each.closer)),
+}
 
 
 class Tokenizer:
@@ -31,38 +40,72 @@ class Tokenizer:
     ) -> None:
         self.vocab_size = vocab_size
         self.end_tokens = end_tokens
+        self.call_format = template.call_format if template else HERMES
+        self.thinks = inner.token_to_id(THOUGHT_CLOSER) is not None or bool(
+            template and template.thinks
+        )
         self._inner = inner
         self._template = template
-        added = inner.get_added_tokens_decoder()
         self._controls = _ControlGuard(inner)
 
         to_bytes = _byte_reader(inner)
         self._bytes = [to_bytes(inner.id_to_token(index) or "") for index in range(vocab_size)]
-        for index, token in added.items():
+        self._spellings = {}
+        for index, token in inner.get_added_tokens_decoder().items():
             if index < vocab_size:
-                self._bytes[index] = b"" if token.special else token.content.encode()
-        self._longest = max(map(len, [*self._bytes, *map(str, added.values())]))
+                self._spellings[index] = token.content.encode()
+                is_hidden = token.special and token.content not in _MARKUP
+                self._bytes[index] = b"" if is_hidden else self._spellings[index]
+        self._longest = max(map(len, [*self._bytes, *self._spellings.values()]))
+        self.adds_space = self._join(_encode(inner, "a")) == b" a"
+        self._compiler = GrammarCompiler(
+            self._bytes, end_tokens, self._encode_part, self.call_format
+        )
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes[token]
 
-    def encode(self, prompt: str | Sequence[Message], limit: int) -> Sequence[int] | None:
+    def spell(self, token: int) -> bytes:
+        return self._spellings.get(token) or self._bytes[token]
+
+    def compile(self, constraint: Constraint, max_states: int) -> Grammar:
+        return self._compiler.compile(constraint, max_states)
+
+    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
         if isinstance(prompt, str):
             if self._is_over(prompt, limit):
                 return None
             return self._known(_encode(self._inner, prompt, add_special_tokens=True), "prompt")
         if self._template is None:
             raise InvalidRequestError(
-                "this model has no chat template; send a plain prompt, or use an instruct model",
+                "this model has no chat template; send a plain prompt, use an instruct model, "
+                "or pass --chat-template",
                 "messages",
             )
-        if sum(len(text) for each in prompt for text in each.values()) > limit * self._longest:
+        if sum(len(each["content"]) for each in prompt.messages) > limit * self._longest:
             return None
-        marked = [{key: self._controls.mark(text) for key, text in each.items()} for each in prompt]
-        text = self._template.render(marked)
+        fields = attrs.asdict(prompt, recurse=False)
+        text = self._template.render(Chat(**self._controls.mark(fields)))
         if self._is_over(text.replace(_MARK, ""), limit):
             return None
         return self._known(self._controls.encode(text), "messages")
+
+    def _encode_part(self, text: str) -> list[int]:
+        """Tokens for exactly *text*, as they would be in the middle of a reply."""
+        wanted = text.encode()
+        for tokens in (
+            _encode(self._inner, text),
+            self._controls.encode(self._controls.mark("\n" + text)),
+        ):
+            for start in range(3):  # Past the line break, and a space added before it.
+                if self._join(part := tokens[start:]) == wanted and all(
+                    map(self.token_bytes, part)
+                ):
+                    return part
+        return [self._bytes.index(bytes([byte])) for byte in wanted if bytes([byte]) in self._bytes]
+
+    def _join(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self._bytes[token] for token in tokens if token < self.vocab_size)
 
     def _is_over(self, text: str, limit: int) -> bool:
         if len(text) <= SLICE_CHARACTERS:
@@ -115,8 +158,13 @@ class _ControlGuard:
         self._spelling = re.compile(_any_of(self._aliases))
         self._start = re.compile(f"(?={self._spelling.pattern})(.)", re.DOTALL)
 
-    def mark(self, text: str) -> str:
-        return self._start.sub(rf"\1{_MARK}", text) if self._spelling.search(text) else text
+    def mark(self, value: Any) -> Any:
+        """Mark the spellings in every string of a JSON value."""
+        if isinstance(value, str) and self._spelling.search(value):
+            return self._start.sub(rf"\1{_MARK}", value)
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(each) for key, each in value.items()}
+        return list(map(self.mark, value)) if isinstance(value, list | tuple) else value
 
     def encode(self, text: str) -> list[int]:
         if _MARK not in text:
@@ -125,7 +173,10 @@ class _ControlGuard:
         return [self._ids.get(token, token) for token in _encode(self._twin, text)]
 
 
-def load_tokenizer(folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> Tokenizer:
+def load_tokenizer(
+    folder: Path, vocab_size: int, end_tokens: frozenset[int], template: str | None = None
+) -> Tokenizer:
+    """With *template*, a file's path or Jinja source, use that in place of the model's own."""
     file = folder / "tokenizer.json"
     try:
         inner = tokenizers.Tokenizer.from_file(str(file))
@@ -142,7 +193,19 @@ def load_tokenizer(folder: Path, vocab_size: int, end_tokens: frozenset[int]) ->
     end_token = inner.token_to_id(end["content"] if isinstance(end, dict) else end or "")
     if end_token is not None:
         end_tokens |= {end_token}
-    return Tokenizer(inner, load_template(folder, config), vocab_size, end_tokens)
+    return Tokenizer(inner, load_template(folder, config, template), vocab_size, end_tokens)
+
+
+def load_default_options(folder: Path) -> dict[str, Any]:
+    """The sampling that the model's makers recommend, in the runtime's terms."""
+    config = _read_json(folder / "generation_config.json")
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    options = {name: config.get(name) for name in names} | {
+        "max_tokens": config.get("max_new_tokens")
+    }
+    if config.get("do_sample") is False:
+        options["temperature"] = 0
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 import operator
 import re
 import reprlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from triolet._errors import InvalidRequestError
 
@@ -53,6 +55,36 @@ def check_text(name: str, value: object, max_length: float = math.inf) -> str:
         message = f"{name} is not valid Unicode: it has a lone surrogate at index {match.start()}"
         raise InvalidRequestError(message, name)
     return value
+
+
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequestError(f"{name} must be true or false, not {describe(value)}", name)
+    return value
+
+
+def check_object(name: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(f"{name} must be an object, not {describe(value)}", name)
+    return value
+
+
+def check_list(name: str, value: object, max_length: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise InvalidRequestError(f"{name} must be a list, not {describe(value)}", name)
+    if len(value) > max_length:
+        message = f"{name} has {len(value)} entries, and the limit is {max_length}"
+        raise InvalidRequestError(message, name)
+    return value
+
+
+def check_json(name: str, value: object, max_length: float = math.inf) -> str:
+    """Return *value* as JSON text."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}", name) from None
+    return check_text(name, text, max_length)
 
 
 def _between(low: float, high: float) -> str:

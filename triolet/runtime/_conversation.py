@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+import copy
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from triolet._errors import ConversationBusyError
+from triolet._errors import ConversationBusyError, InvalidRequestError
 from triolet._protocol import Message
 from triolet.runtime._checks import check_text
+from triolet.runtime._messages import read_messages
 from triolet.runtime._options import Options, given
-from triolet.runtime._prompts import read_messages
 from triolet.runtime._stream import Stream
+from triolet.runtime._values import Choice
 
 if TYPE_CHECKING:
     from triolet.runtime._runtime import Runtime
@@ -34,13 +36,17 @@ class Conversation:
             self._messages.insert(0, {"role": "system", "content": check_text("system", system)})
 
     @property
-    def transcript(self) -> list[dict[str, str]]:
+    def transcript(self) -> list[dict[str, Any]]:
         """A copy of the messages so far, fit for JSON and for `Runtime.conversation`."""
-        return [dict(message) for message in self._messages]
+        return copy.deepcopy(self._messages)
 
     @asynccontextmanager
-    async def send(self, text: str, **options: Unpack[Options]) -> AsyncIterator[Stream]:
-        """Stream the reply to *text*. Both join the transcript when the last chunk is taken.
+    async def send(
+        self, message: str | Sequence[Message], **options: Unpack[Options]
+    ) -> AsyncIterator[Stream]:
+        """Stream the reply to *message*. Both join the transcript when the last chunk is taken.
+
+        The message is the user's text, or a list of messages, such as the results of tool calls.
 
         Cancellation:
             As for `Runtime.stream`. Leaving before the last chunk, by any route, leaves the
@@ -54,15 +60,21 @@ class Conversation:
                 "this conversation is still replying; leave that `async with` before the next "
                 "send, or use one conversation for each task"
             )
-        question = {"role": "user", "content": text}
+        options = self._options | options
+        if options.get("n") not in (None, 1):
+            raise InvalidRequestError("a conversation has one reply a turn, so n must be 1", "n")
+        if not isinstance(message, list | tuple):
+            message = [
+                message if isinstance(message, Mapping) else {"role": "user", "content": message}
+            ]
+        messages = [*self._messages, *read_messages(message)]
 
-        def remember(reply: str) -> None:
-            self._messages += read_messages([question, {"role": "assistant", "content": reply}])
+        def remember(reply: Choice) -> None:
+            self._messages = [*messages, reply.as_message()]
 
         self._busy = True
         try:
-            messages = [*self._messages, question]
-            async with self._runtime.stream(messages, **(self._options | options)) as stream:
+            async with self._runtime.stream(messages, **options) as stream:
                 stream._on_finish = remember
                 yield stream
         finally:

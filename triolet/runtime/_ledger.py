@@ -13,7 +13,8 @@ import trio
 
 from triolet._errors import DeadlineError, GenerationError, TrioletError
 from triolet.runtime._sequence import Sequence
-from triolet.runtime._stream import Stream, Usage
+from triolet.runtime._stream import Stream
+from triolet.runtime._values import Usage
 
 logger = logging.getLogger("triolet.requests")
 
@@ -54,11 +55,9 @@ class Entry:
     _ledger: Ledger
     _request_id: str
     _arrived_at: float
-    _sequence: Sequence | None = None
+    _sequence: Sequence | None = None  # The first.
     _stream: Stream | None = None
-    _length: int = 0
     _first_token_at: float | None = None
-    _last_token_at: float | None = None
     _closed: bool = False
 
     @property
@@ -66,19 +65,17 @@ class Entry:
         return self._stream is not None and self._stream.finish_reason is not None
 
     def admit(self, sequence: Sequence, stream: Stream) -> None:
-        self._sequence, self._stream, self._length = sequence, stream, len(sequence.tokens)
+        self._sequence, self._stream = sequence, stream
 
-    def stepped(self) -> None:
-        assert self._sequence is not None
-        if len(self._sequence.tokens) == self._length:
-            return
-        self._length, now = len(self._sequence.tokens), trio.current_time()
-        if self._last_token_at is None:
+    def advanced(self, last_advanced_at: float | None) -> float:
+        """Note that a step has added to one of the replies, and return the time."""
+        now = trio.current_time()
+        if last_advanced_at is not None:
+            self._ledger.token_gap.observe(now - last_advanced_at)
+        elif self._first_token_at is None:
             self._first_token_at = now
             self._ledger.first_token.observe(now - self._arrived_at)
-        else:
-            self._ledger.token_gap.observe(now - self._last_token_at)
-        self._last_token_at = now
+        return now
 
     def released(self, seconds: float) -> None:
         self._ledger.release_time.observe(seconds)

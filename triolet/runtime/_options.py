@@ -12,13 +12,16 @@ from typing import Any, TypedDict
 import attrs
 
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Sampling
-from triolet.runtime._checks import check_integer, check_number, check_text, describe
+from triolet._protocol import Constraint, Sampling
+from triolet.runtime._checks import check_integer, check_number, check_switch, check_text
+from triolet.runtime._constraints import constraint_size, read_constraint, read_tool_use
 
 MAX_STOP_STRINGS = 128
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 8192
 MAX_SALT_LENGTH = 4096
+MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -39,6 +42,17 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     cache_salt: str | None
+    n: int | None
+    logprobs: int | None
+    prompt_logprobs: bool | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
     timeout: float | None
     stall_timeout: float | None
     request_id: str | None
@@ -62,11 +76,18 @@ class Recipe:
     stop: tuple[str, ...]
     ignore_eos: bool
     namespace: bytes
+    num_choices: int  # For each prompt.
+    num_top_logprobs: int | None
+    scores_prompt: bool
+    constraint: Constraint | None
+    tool_names: frozenset[str]  # Those that the reply may call.
+    max_calls: int
 
     @property
     def size_bytes(self) -> int:
         stop_bytes = sum(100 + 4 * len(stop) for stop in self.stop)
-        return 1024 + 128 * len(self.sampling.logit_bias) + stop_bytes
+        num_entries = len(self.sampling.logit_bias) + len(self.tool_names)
+        return 1024 + 128 * num_entries + stop_bytes + 4 * constraint_size(self.constraint)
 
 
 def given(options: Options) -> dict[str, Any]:
@@ -91,34 +112,45 @@ def take_timeout(options: dict[str, Any], name: str, default: float) -> float:
 
 
 def make_recipe(options: Mapping[str, Any], vocab_size: int) -> Recipe:
+    def count(name: str, low: int, high: float = math.inf) -> int | None:
+        return check_integer(name, options[name], low, high) if name in options else None
+
+    salt = check_text("cache_salt", options.get("cache_salt", ""), MAX_SALT_LENGTH)
+    scores_prompt = check_switch("prompt_logprobs", options.get("prompt_logprobs", False))
+    num_top_logprobs = count("logprobs", 0, MAX_TOP_LOGPROBS)
+    tools = read_tool_use(options)
+    return Recipe(
+        sampling=read_sampling(options, vocab_size),
+        max_tokens=count("max_tokens", 0),
+        stop=_stop_strings(options.get("stop", ())),
+        ignore_eos=check_switch("ignore_eos", options.get("ignore_eos", False)),
+        namespace=hashlib.sha256(salt.encode()).digest(),
+        num_choices=count("n", 1, MAX_CHOICES) or 1,
+        num_top_logprobs=(num_top_logprobs or 0) if scores_prompt else num_top_logprobs,
+        scores_prompt=scores_prompt,
+        constraint=read_constraint(options, tools),
+        tool_names=frozenset(tool["name"] for tool in tools.callable),
+        max_calls=tools.max_calls,
+    )
+
+
+def read_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
     def number(name: str, default: float, low: float, high: float) -> float:
         return check_number(name, options.get(name, default), low, high)
 
     top_k = check_integer("top_k", options.get("top_k", 0), low=-1)  # -1 and 0 both mean all.
     seed = check_integer("seed", options.get("seed", -1))
-    max_tokens = options.get("max_tokens")
-    ignore_eos = options.get("ignore_eos", False)
-    if not isinstance(ignore_eos, bool):
-        message = f"ignore_eos must be true or false, not {describe(ignore_eos)}"
-        raise InvalidRequestError(message, "ignore_eos")
-    salt = check_text("cache_salt", options.get("cache_salt", ""), MAX_SALT_LENGTH)
-    return Recipe(
-        sampling=Sampling(
-            temperature=number("temperature", 1, 0, 100),
-            top_k=top_k if 0 < top_k < vocab_size else 0,
-            top_p=number("top_p", 1, 0, 1),
-            min_p=number("min_p", 0, 0, 1),
-            # Clients of other servers send -1 to ask for a random seed.
-            seed=secrets.randbits(64) if seed == -1 else seed % 2**64,
-            presence_penalty=number("presence_penalty", 0, -2, 2),
-            frequency_penalty=number("frequency_penalty", 0, -2, 2),
-            repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
-            logit_bias=_logit_bias(options.get("logit_bias", {}), vocab_size),
-        ),
-        max_tokens=None if max_tokens is None else check_integer("max_tokens", max_tokens, low=0),
-        stop=_stop_strings(options.get("stop", ())),
-        ignore_eos=ignore_eos,
-        namespace=hashlib.sha256(salt.encode()).digest(),
+    return Sampling(
+        temperature=number("temperature", 1, 0, 100),
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=number("top_p", 1, 0, 1),
+        min_p=number("min_p", 0, 0, 1),
+        # Clients of other servers send -1 to ask for a random seed.
+        seed=secrets.randbits(64) if seed == -1 else seed % 2**64,
+        presence_penalty=number("presence_penalty", 0, -2, 2),
+        frequency_penalty=number("frequency_penalty", 0, -2, 2),
+        repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
+        logit_bias=_logit_bias(options.get("logit_bias", {}), vocab_size),
     )
 
 

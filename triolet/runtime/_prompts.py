@@ -1,22 +1,26 @@
-"""Text, token ids or messages, checked and turned into tokens."""
+"""A prompt and its options, checked, tokenized and sized."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import attrs
 import trio
 
 from triolet._errors import InvalidRequestError, RequestTooLargeError
-from triolet._protocol import Ids, Message, Tokenizer
-from triolet.runtime._checks import check_integer, check_text, describe
+from triolet._protocol import THOUGHT_OPENER, Ids, Message, Tokenizer
+from triolet.runtime._budget import REQUEST_BYTES, TOKEN_BYTES, Reservation
+from triolet.runtime._checks import check_integer, check_list, check_text, describe
+from triolet.runtime._messages import CHAT_OPTIONS, read_chat
+from triolet.runtime._options import MAX_CHOICES, Recipe, make_recipe
+from triolet.runtime._values import Continuation, Start
 
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
 
-MAX_MESSAGES = 10_000
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+BEYOND_CONTEXT = 32_768  # How many more tokens may be counted or spelled than can be computed.
 
 
 @attrs.frozen
@@ -24,6 +28,7 @@ class PromptReader:
     """Holds the one capacity formula: a prompt and its reply have at most `capacity` tokens."""
 
     _tokenizer: Tokenizer
+    _defaults: Mapping[str, Any]
     _max_context: int
     _pool_tokens: int
     # The budget's headroom covers this many tokenizations at once.
@@ -33,25 +38,98 @@ class PromptReader:
     def capacity(self) -> int:
         return min(self._max_context, self._pool_tokens)
 
-    async def read(self, prompt: Prompt) -> Ids:
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+    async def read(
+        self, prompt: Prompt | Continuation, options: Mapping[str, Any], reservation: Reservation
+    ) -> Continuation:
+        """Also grow *reservation* to all that the request will hold."""
+        if isinstance(prompt, Continuation):
+            for name in options:
+                raise InvalidRequestError(f"a continuation already settles {name}", name)
+            for start in prompt._starts:  # It may be another runtime's.
+                self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
+            reservation.resize(self._size(prompt._starts, prompt._recipe))
+            return prompt
+
+        recipe = make_recipe({**self._defaults, **options}, self._tokenizer.vocab_size)
+        is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
+        prompts = cast(Sequence[OnePrompt], prompt if is_several else [prompt])
+        if (count := len(prompts) * recipe.num_choices) > MAX_CHOICES:
+            message = f"the request asks for {count} replies, and the limit is {MAX_CHOICES}"
+            raise InvalidRequestError(message, "prompt")
+        starts = []
+        for each in prompts:
+            starts.append(await self._start(each, options))
+            reservation.resize(self._size(starts, recipe))
+        if recipe.constraint and starts[0].in_thought:
+            recipe = attrs.evolve(
+                recipe, constraint=attrs.evolve(recipe.constraint, in_thought=True)
+            )
+        return Continuation(tuple(starts), recipe)
+
+    async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
+        limit = self.capacity + BEYOND_CONTEXT
+        tokens = await self._encode(prompt, options, limit)
+        if tokens is None or len(tokens) > limit:
+            param = "prompt" if isinstance(prompt, str) else "messages"
+            raise RequestTooLargeError(f"the text has more than {limit} tokens", param)
+        return list(tokens)
+
+    def detokenize(self, token_ids: object) -> str:
+        listed = list(token_ids) if isinstance(token_ids, array) else token_ids
+        tokens = self._ids("tokens", check_list("tokens", listed, self.capacity + BEYOND_CONTEXT))
+        return b"".join(map(self._tokenizer.spell, tokens)).decode(errors="replace")
+
+    async def _start(self, prompt: object, options: Mapping[str, Any]) -> Start:
+        if not (isinstance(prompt, str) or _is_list(prompt)):
             message = f"the prompt must be text, token ids or messages, not {describe(prompt)}"
             raise InvalidRequestError(message, "prompt")
-        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        param = "messages" if is_chat else "prompt"
+        given = cast(Sequence[Any], prompt)
+        is_chat = bool(given) and isinstance(given[0], Mapping)
+        for name in () if is_chat else filter(options.get, CHAT_OPTIONS):
+            raise InvalidRequestError(f"{name} needs messages, and not a plain prompt", name)
+        tokens: Sequence[int] | None = given
         if is_chat or isinstance(prompt, str):
-            tokens = await trio.to_thread.run_sync(self._encode, prompt, limiter=self._limiter)
-            self.check_length(None if tokens is None else len(tokens), param)
-            return array("i", tokens or ())
-        self.check_length(len(prompt), param)
+            tokens = await self._encode(prompt, options, self.capacity)
+        self._check_length(
+            None if tokens is None else len(tokens), "messages" if is_chat else "prompt"
+        )
+        ids = self._ids("prompt", tokens or ())
+        ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
+        return Start(
+            ids.tobytes(),
+            len(ids),
+            is_chat=is_chat,
+            is_new_message=is_chat and not options.get("continue_final_message"),
+            in_thought=is_chat
+            and self._tokenizer.thinks
+            and ending.endswith(THOUGHT_OPENER.encode()),
+        )
+
+    async def _encode(
+        self, prompt: object, options: Mapping[str, Any], limit: int
+    ) -> Sequence[int] | None:
+        def encode() -> Sequence[int] | None:
+            is_text = isinstance(prompt, str)
+            checked = check_text("prompt", prompt) if is_text else read_chat(prompt, options)
+            return self._tokenizer.encode(checked, limit)
+
+        return await trio.to_thread.run_sync(encode, limiter=self._limiter)
+
+    def _ids(self, name: str, ids: Sequence[Any]) -> Ids:
         last = self._tokenizer.vocab_size - 1
-        ids = cast(Sequence[int], prompt)
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= last:
             return array("i", ids)
-        what = "a token id in the prompt"
-        return array("i", (check_integer(param, token, 0, last, what=what) for token in prompt))
+        what = f"a token id in {name}"
+        return array("i", (check_integer(name, token, 0, last, what=what) for token in ids))
 
-    def check_length(self, num_tokens: int | None, param: str) -> None:
+    def _size(self, starts: Sequence[Start], recipe: Recipe) -> int:
+        num_new = self.capacity if recipe.max_tokens is None else recipe.max_tokens
+        num_tokens = sum(min(start.num_prompt_tokens + num_new, self.capacity) for start in starts)
+        score_bytes = 0 if recipe.num_top_logprobs is None else 9 * (1 + recipe.num_top_logprobs)
+        each = len(starts) * REQUEST_BYTES + num_tokens * (TOKEN_BYTES + score_bytes)
+        return recipe.size_bytes + recipe.num_choices * each
+
+    def _check_length(self, num_tokens: int | None, param: str) -> None:
         if num_tokens == 0:
             raise InvalidRequestError("the prompt is empty: it has no tokens", param)
         if num_tokens is not None and num_tokens < self.capacity:
@@ -69,47 +147,6 @@ class PromptReader:
             param,
         )
 
-    def _encode(self, prompt: Prompt) -> Sequence[int] | None:
-        checked = check_text("prompt", prompt) if isinstance(prompt, str) else read_messages(prompt)
-        return self._tokenizer.encode(checked, self.capacity)
 
-
-def read_messages(messages: Sequence[object]) -> list[dict[str, str]]:
-    """Bring messages as clients send them to the plain form that chat templates expect."""
-    if len(messages) > MAX_MESSAGES:
-        message = f"there are {len(messages)} messages, and the limit is {MAX_MESSAGES}"
-        raise InvalidRequestError(message, "messages")
-    return [_read_message(f"messages[{index}]", each) for index, each in enumerate(messages)]
-
-
-def _read_message(name: str, message: object) -> dict[str, str]:
-    if not isinstance(message, Mapping):
-        raise InvalidRequestError(f"{name} must be an object with a role and content", name)
-    role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        complaint = f"{name}.role must be one of {', '.join(_ROLES)}, not {describe(role)}"
-        raise InvalidRequestError(complaint, f"{name}.role")
-    for field in ("tool_calls", "function_call", "audio"):
-        if message.get(field):
-            raise InvalidRequestError(f"{name}.{field} is not supported", f"{name}.{field}")
-    if content is None and role == "assistant":
-        content = ""
-    elif isinstance(content, list | tuple):
-        parts = (_read_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
-        content = "\n".join(parts)
-    plain = {
-        "role": "system" if role == "developer" else role,
-        "content": check_text(f"{name}.content", content),
-    }
-    if message.get("name") is not None:
-        plain["name"] = check_text(f"{name}.name", message["name"])
-    return plain
-
-
-def _read_part(name: str, part: object) -> str:
-    if not isinstance(part, Mapping):
-        return check_text(name, part)
-    kind = part.get("type", "text")
-    if kind not in ("text", "refusal"):
-        raise InvalidRequestError(f"{name} has type {describe(kind)}; only text is supported", name)
-    return check_text(f"{name}.{kind}", part.get(kind))
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)

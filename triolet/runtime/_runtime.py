@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from array import array
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import Any, Unpack
 
@@ -14,7 +14,6 @@ import trio
 
 from triolet._errors import (
     GenerationError,
-    InvalidRequestError,
     OverloadedError,
     RuntimeClosedError,
     TrioletError,
@@ -23,16 +22,16 @@ from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet.runtime._blocks import BlockPool, PrefixCache
-from triolet.runtime._budget import REQUEST_BYTES, TOKEN_BYTES, Buffers, Division, Reservation
+from triolet.runtime._budget import REQUEST_BYTES, Buffers, Division, Reservation
 from triolet.runtime._conversation import Conversation
 from triolet.runtime._engine import Engine
+from triolet.runtime._grammars import Grammars
 from triolet.runtime._ledger import Ledger
 from triolet.runtime._metrics import StatisticsCollector
 from triolet.runtime._options import (
     Options,
     Terms,
     given,
-    make_recipe,
     take_request_id,
     take_timeout,
 )
@@ -40,8 +39,9 @@ from triolet.runtime._prompts import Prompt, PromptReader
 from triolet.runtime._request import Request
 from triolet.runtime._scheduler import Scheduler
 from triolet.runtime._statistics import MemoryStatistics, RequestStatistics, Statistics
-from triolet.runtime._stream import Continuation, Reply, Stream
+from triolet.runtime._stream import Stream
 from triolet.runtime._system import resident_bytes
+from triolet.runtime._values import Continuation, Reply
 from triolet.runtime._worker import Worker
 
 
@@ -68,6 +68,7 @@ class Runtime:
         model: Model,
         worker: Worker,
         tokenizer: Tokenizer,
+        defaults: Mapping[str, Any],
         max_context: int,
         division: Division,
         settings: RuntimeSettings,
@@ -86,7 +87,10 @@ class Runtime:
         )
         self._engine = Engine(scheduler, worker)
         self._tokenizer = tokenizer
-        self._prompts = PromptReader(tokenizer, max_context, model.num_blocks * BLOCK_TOKENS)
+        self._grammars = Grammars(tokenizer, self.reserve)
+        self._prompts = PromptReader(
+            tokenizer, defaults, max_context, model.num_blocks * BLOCK_TOKENS
+        )
         self._settings = settings
         self._division = division
         self._buffers = Buffers(division.buffers)
@@ -114,6 +118,8 @@ class Runtime:
     ) -> AsyncIterator[Stream]:
         """Generate from *prompt* for as long as the block stays open.
 
+        The prompt is text, token ids, messages, a list of several of these, or a continuation.
+
         Cancellation:
             Entering is a checkpoint. Leaving by any route stops the relay and the generation,
             then waits, shielded, until no step is using the request's KV blocks. Once the
@@ -135,27 +141,20 @@ class Runtime:
                 timeout=min(timeout, settings.request_timeout),
                 stall_timeout=take_timeout(values, "stall_timeout", settings.stall_timeout),
             )
-            request = Request(self._engine, self._tokenizer, terms, entry)
+            request = Request(self._engine, self._tokenizer, self._grammars, terms, entry)
             with self._admit(request) as reservation, request.scope():
                 await trio.lowlevel.checkpoint()
-                start = await self._prepare(prompt, values)
-                reservation.resize(self._request_bytes(start))
+                start = await self._prompts.read(prompt, values, reservation)
                 async with request.open(start, self.limits.max_context) as stream:
                     yield stream
 
     async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
         """Return the whole reply. Cancellation and errors are as for `stream`."""
-        tokens = array("i")
         async with self.stream(prompt, **options) as stream:
-            async for chunk in stream:
-                tokens.extend(chunk.token_ids)
-        assert stream.finish_reason is not None
-        return Reply(
-            text=stream.text,
-            token_ids=tuple(tokens),
-            finish_reason=stream.finish_reason,
-            usage=stream.usage,
-        )
+            while await stream.receive_ready():
+                pass
+        choices = stream.choices
+        return Reply(**attrs.asdict(choices[0], recurse=False), usage=stream.usage, choices=choices)
 
     async def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Continuation:
         """Check and tokenize a request, and return the start of its reply. Nothing is computed."""
@@ -163,7 +162,21 @@ class Runtime:
         for name in values.keys() & attrs.fields_dict(Terms):
             raise TypeError(f"{name} belongs to one stream; pass it to stream(), not to prepare()")
         self._check_accepting()
-        return await self._prepare(prompt, values)
+        with self.reserve(REQUEST_BYTES) as reservation:
+            start = await self._prompts.read(prompt, values, reservation)
+        with self._grammars.open(start._recipe.constraint) as grammar:
+            await grammar.compile(())
+        return start
+
+    async def tokenize(
+        self, prompt: str | Sequence[Message], **options: Unpack[Options]
+    ) -> list[int]:
+        """The tokens that `stream` would start from. They may be more than the context holds."""
+        return await self._prompts.tokenize(prompt, given(options))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with control tokens spelled out."""
+        return self._prompts.detokenize(token_ids)
 
     def conversation(
         self,
@@ -248,21 +261,6 @@ class Runtime:
                     self._interrupt_all(RuntimeClosedError("the runtime has closed"))
                     nursery.cancel_scope.cancel()
 
-    async def _prepare(self, prompt: Prompt | Continuation, values: dict[str, Any]) -> Continuation:
-        if isinstance(prompt, Continuation):
-            for name in values:
-                raise InvalidRequestError(f"a continuation already settles {name}", name)
-            await self._prompts.read(array("i", prompt._tokens))  # It may be another runtime's.
-            return prompt
-        recipe = make_recipe(values, self._tokenizer.vocab_size)
-        tokens = await self._prompts.read(prompt)
-        return Continuation(tokens.tobytes(), len(tokens), recipe)
-
-    def _request_bytes(self, start: Continuation) -> int:
-        max_tokens, capacity = start._recipe.max_tokens, self.limits.max_context
-        length = capacity if max_tokens is None else start._num_prompt_tokens + max_tokens
-        return REQUEST_BYTES + start._recipe.size_bytes + TOKEN_BYTES * min(length, capacity)
-
     @contextmanager
     def _admit(self, request: Request) -> Iterator[Reservation]:
         self._check_accepting()
@@ -282,16 +280,8 @@ class Runtime:
                 self._request_ended.set()
 
     def _count_open(self) -> tuple[int, int, int]:
-        running = waiting = paused = 0
-        for request in self._requests:
-            sequence = request.sequence
-            if sequence is not None and sequence.seated:
-                running += 1
-            elif sequence is None or sequence.wants_to_run:
-                waiting += 1
-            elif sequence.paused and not sequence.left:
-                paused += 1
-        return running, waiting, paused
+        states = Counter(request.state for request in self._requests)
+        return states["running"], states["waiting"], states["paused"]
 
     def _check_accepting(self) -> None:
         if not self._accepting:

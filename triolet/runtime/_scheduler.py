@@ -19,7 +19,7 @@ from contextlib import contextmanager
 
 import attrs
 
-from triolet._protocol import Ids, Model, Span, Step
+from triolet._protocol import Ids, Model, Scoring, Span, Step
 from triolet.runtime._blocks import PrefixCache
 from triolet.runtime._pacer import Pacer
 from triolet.runtime._sequence import Sequence
@@ -114,7 +114,7 @@ class Scheduler:
         return seated
 
     def _seat(self, sequence: Sequence, now: float) -> bool:
-        num_shared = sequence.lease.adopt(sequence.tokens)
+        num_shared = sequence.adopt_prefix()
         while not sequence.lease.grow(len(sequence.tokens)):
             victim = self._unseated_holder(besides=sequence)
             self._preempt(victim or sequence, now)
@@ -160,24 +160,28 @@ class Scheduler:
         for sequence in decoding:
             draft = self._draft(sequence, spare_rows)
             spare_rows -= len(draft)
-            spans[sequence] = _span(sequence, sequence.tokens + draft, num_draws=1 + len(draft))
+            spans[sequence] = _span(sequence, sequence.tokens + draft)
 
         work = self._pacer.prefill_allowance(sum(map(self._work, spans.values())))
         num_tokens = self._max_tokens - len(decoding)
         if self._num_steps % 2:  # By turns, so that a long prompt neither blocks nor starves.
             prefilling.sort(key=lambda sequence: sequence.num_missing)
+        num_draws = self._max_draws - len(decoding)
         is_full = False
-        for sequence in prefilling[: self._max_draws - len(decoding)]:
+        for sequence in prefilling:
+            if not num_draws:
+                break
             # Another sequence with the same prefix may have got ahead.
-            self._skip_to(sequence, sequence.lease.adopt(sequence.tokens))
+            self._skip_to(sequence, sequence.adopt_prefix())
             fitting = max(1, self._pacer.tokens_within(sequence.num_computed, work))
             size = min(sequence.num_missing, fitting, num_tokens)
             is_full = size < sequence.num_missing
+            end = min(sequence.num_computed + size, _first_draw(sequence) + num_draws)
             if size:
-                tokens = sequence.tokens[: sequence.num_computed + size]
-                spans[sequence] = _span(sequence, tokens, num_draws=0 if is_full else 1)
-                work -= self._work(spans[sequence])
+                spans[sequence] = span = _span(sequence, sequence.tokens[:end])
+                work -= self._work(span)
                 num_tokens -= size
+                num_draws -= span.num_draws
             if is_full:
                 break
 
@@ -187,7 +191,7 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence, spare_rows: int) -> Ids:
         most = min(spare_rows, sequence.max_length - len(sequence.tokens) - 1)
-        if most > 0:
+        if most > 0 and sequence.grammar is None:  # A mask is for one position only.
             draft = sequence.drafter.propose(sequence.tokens, most)
             if sequence.lease.grow(len(sequence.tokens) + len(draft)):
                 return draft
@@ -201,28 +205,41 @@ class Scheduler:
     ) -> None:
         num_before = len(sequence.tokens)
         draft = span.tokens[num_before:]
-        for index, token in enumerate(drawn):
-            sequence.append(token)
+        scores = span.scoring.scores if span.scoring else []
+        for index, token in enumerate(drawn[len(span.scoring.known) :] if span.scoring else drawn):
+            is_kept = sequence.append(token) and not sequence.finish_reason
             # A later draw counts only if it followed what really is the text.
-            if sequence.finish_reason or index == len(draft) or token != draft[index]:
+            if not is_kept or index == len(draft) or token != draft[index]:
                 break
+        if sequence.scores is not None:
+            sequence.scores.extend(scores[: len(sequence.tokens) - sequence.scores.end])
         num_new = len(sequence.tokens) - num_before
         self._counts["generated"] += num_new
         if draft:
             sequence.drafter.observe(len(draft), num_new - 1)
             self._counts["drafted"] += len(draft)
             self._counts["accepted"] += num_new - 1
-        sequence.num_computed = len(sequence.tokens) - 1 if drawn else len(span.tokens)
+        sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens))
         sequence.num_reached = max(sequence.num_reached, sequence.num_computed)
         sequence.lease.publish(sequence.tokens, sequence.num_computed)
 
 
-def _span(sequence: Sequence, tokens: Ids, *, num_draws: int) -> Span:
+def _first_draw(sequence: Sequence) -> int:
+    """The first position whose logits are needed."""
+    return (len(sequence.tokens) if sequence.scores is None else sequence.scores.end) - 1
+
+
+def _span(sequence: Sequence, tokens: Ids) -> Span:
+    first, scoring = _first_draw(sequence), None
+    if sequence.scores is not None:
+        scoring = Scoring(sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1])
     return Span(
         tokens=tokens,
         start=sequence.num_computed,
         blocks=sequence.lease.blocks[:],
         num_prompt_tokens=sequence.num_prompt_tokens,
-        num_draws=num_draws,
+        num_draws=max(0, len(tokens) - first),
         sampling=sequence.sampling,
+        mask=None if sequence.grammar is None else sequence.grammar.mask,
+        scoring=scoring,
     )

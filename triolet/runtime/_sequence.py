@@ -6,11 +6,12 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from triolet._protocol import Ids, Sampling
+from triolet._protocol import Grammar, Ids, Sampling
 from triolet.runtime._blocks import Lease
 from triolet.runtime._drafts import Drafter
+from triolet.runtime._scores import Scores
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -28,10 +29,12 @@ class Sequence:
     end_tokens: frozenset[int]
     sampling: Sampling
     lease: Lease
+    scores: Scores | None = None
 
     # Set by the request's tasks.
     paused: bool = False
     left: bool = False
+    grammar: Grammar | None = None
 
     # Set by the scheduler.
     seated: bool = False
@@ -43,6 +46,7 @@ class Sequence:
     drafter: Drafter = attrs.field(factory=Drafter)
     finish_reason: FinishReason | None = None
     failure: str | None = None
+    is_stuck: bool = False  # Its grammar has an error. The generation task may bring another.
 
     @property
     def num_missing(self) -> int:
@@ -50,11 +54,24 @@ class Sequence:
 
     @property
     def wants_to_run(self) -> bool:
-        return not (self.paused or self.left or self.finish_reason or self.failure)
+        is_over = self.left or self.finish_reason or self.failure
+        return not (is_over or self.paused or self.is_stuck)
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self.end_tokens:
-            self.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
-            self.finish_reason = "length"
+    def adopt_prefix(self) -> int:
+        """The cache has no logits, so it is no use for tokens that are still to be scored."""
+        return self.lease.adopt(self.tokens[: None if self.scores is None else self.scores.end])
+
+    def append(self, token: int) -> bool:
+        """Add a drawn token, unless the reply has no room or the grammar has failed."""
+        if len(self.tokens) < self.max_length:
+            if self.grammar is not None and not self.grammar.accept(token):
+                self.is_stuck = True
+                return False
+            self.tokens.append(token)
+            if token in self.end_tokens or (self.grammar is not None and self.grammar.is_complete):
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.max_length:
+                self.finish_reason = "length"
+            return True
+        self.finish_reason = "length"
+        return False

@@ -10,8 +10,15 @@ from collections.abc import Callable
 class TextDecoder:
     """Holds back half a character, and whatever could still become a stop string."""
 
-    def __init__(self, token_bytes: Callable[[int], bytes], sorted_stops: tuple[str, ...]) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        token_bytes: Callable[[int], bytes],
+        sorted_stops: tuple[str, ...],
+        *,
+        drops_space: bool = False,
+    ) -> None:
+        self.stopped_at: str | None = None
+        self._drops_space = drops_space
         self._token_bytes = token_bytes
         self._stops = sorted_stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -20,13 +27,15 @@ class TextDecoder:
     def feed(self, token: int | None, *, last: bool = False) -> str:
         """Return the text that is now certain. None stands for a token that has no text."""
         data = b"" if token is None else self._token_bytes(token)
+        if self._drops_space and data:
+            data, self._drops_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data, last)
         if not self._stops:
             return text
-        matches = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        matches = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)]
+            end, self.stopped_at = min(matches)
+            return text[:end]
         end = len(text) if last else self._start_of_possible_stop(text)
         self._held = text[end:]
         return text[:end]
