@@ -25,6 +25,8 @@ def describe(value: object) -> str:
 
 
 def check_number(name: str, value: object, low: float, high: float) -> float:
+    if (type(value) is float or type(value) is int) and low <= value <= high < math.inf:
+        return float(value)  # The quick way, since a request can have thousands.
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with suppress(OverflowError):
             if low <= (number := float(value)) <= high:  # Which NaN is not.
@@ -36,6 +38,8 @@ def check_number(name: str, value: object, low: float, high: float) -> float:
 def check_integer(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, *, what: str = ""
 ) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, float) and value.is_integer():  # JSON doesn't tell 64.0 from 64.
         value = int(value)
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
