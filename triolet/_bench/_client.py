@@ -72,7 +72,7 @@ class _Response:
     async def next_event(self) -> object:
         while (event := self._parser.next_event()) is h11.NEED_DATA:
             with trio.fail_after(SILENCE_SECONDS):
-                self._parser.receive_data(await self._stream.receive_some())
+                self._parser.receive_data(bytes(await self._stream.receive_some()))
         return event
 
     async def next_part(self) -> bytes:
@@ -176,8 +176,14 @@ class Client:
                     raise BenchError(f"{target} answered {status.status_code}: {why}")
                 yield response
         except (OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as error:
-            cause = str(error.__cause__ or error) or "no answer in time"
-            raise BenchError(f"can't talk to {address.authority}: {cause}") from None
+            raise BenchError(f"can't talk to {address.authority}: {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, trio.TooSlowError):
+        return "no answer in time"
+    inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return _cause(inner) if inner else str(error)
 
 
 def _note_event(reply: Reply, line: bytes) -> bool:

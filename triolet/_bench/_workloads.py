@@ -213,7 +213,8 @@ async def edit(target: Target) -> Figures:
     return {"tokens_per_s": median(speeds)}
 
 
+# The last is abort, since a server may still be computing what it was left with.
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (single, batch, prefix, churn, abort, long, gap, sampling, edit)
+    for workload in (single, batch, prefix, churn, long, gap, sampling, edit, abort)
 }
