@@ -1,0 +1,218 @@
+"""A long run in which 40% of the clients leave, and unique prompts overflow the cache.
+
+python -m benchmarks.soak tiny|real [--plot docs/images/soak-tiny.png]
+"""
+
+import argparse
+import json
+import math
+import random
+import re
+import socket
+import struct
+import time
+from collections import Counter
+
+import attrs
+import tokenizers
+import trio
+
+from benchmarks._harness import (
+    Verdicts,
+    checkpoint,
+    fetch,
+    in_parallel,
+    long_reply,
+    post,
+    watched_server,
+)
+from tests.checkpoints import REAL_MODEL
+from triolet._bench._workloads import WORDS, words
+from triolet._protocol import BLOCK_TOKENS
+from triolet._units import MIB
+from triolet.model._checkpoint import open_checkpoint
+
+# A stall is rare because it takes hundreds of tokens to fill the socket's buffers.
+WAYS = {"stay": 60, "close": 10, "reset": 10, "half-close": 10, "deadline": 9, "stall": 1}
+TTL_SECONDS = 60  # Also longer than Trio keeps an idle thread.
+NUM_REPLAYS = 40
+
+
+@attrs.frozen
+class Size:
+    num_requests: int
+    num_users: int
+    budget: str
+    longest_timeout: float
+
+
+SIZES = {"tiny": Size(100_000, 32, "336MiB", 0.05), "real": Size(2000, 16, "672MiB", 0.5)}
+
+
+class Users:
+    def __init__(self, server, size):
+        self.ways, self.faults, self.replies = Counter(), [], []
+        self.num_unique_blocks = 0
+        self._server, self._size = server, size
+        # Each token is then one word, so that a lost one shows in the text.
+        file = open_checkpoint(REAL_MODEL).folder / "tokenizer.json"
+        ids = tokenizers.Tokenizer.from_file(str(file)).encode(" " + " ".join(WORDS[:8])).ids
+        self._bias = dict.fromkeys(ids, 100)
+
+    async def run(self, num_requests):
+        ways = random.choices(list(WAYS), list(WAYS.values()), k=num_requests)
+        await in_parallel(self._size.num_users, ways, self.visit)
+
+    async def visit(self, way):
+        body = long_reply(words(random.randint(33, 48)), logit_bias=self._bias, max_tokens=2048)
+        with trio.fail_after(300):
+            if way == "stay":
+                await self._stay(body)
+            elif way == "deadline":
+                await self._run_out_of_time(body)
+            else:
+                await self._leave(body, way)
+        self.ways[way] += 1
+
+    async def text_of(self, body):
+        status, data = await fetch(self._server, post("/v1/completions", body))
+        events = [json.loads(each) for each in re.findall(rb"^(?:data: )?(\{.*)", data, re.M)]
+        text = "".join(choice["text"] for each in events for choice in each.get("choices", ()))
+        is_whole = status == 200 and (b"data: [DONE]" in data) == body["stream"]
+        if not is_whole or len(text.split()) != body["max_tokens"]:
+            self.faults.append(data)
+        return text
+
+    async def _stay(self, body):
+        body |= {"max_tokens": random.randint(1, 8), "seed": random.getrandbits(32)}
+        text = await self.text_of(body | {"stream": random.random() < 0.8})
+        self.num_unique_blocks += len(body["prompt"].split()) // BLOCK_TOKENS
+        if random.random() < NUM_REPLAYS / (0.6 * self._size.num_requests):
+            self.replies.append((body, text))
+
+    async def _run_out_of_time(self, body):
+        timeout = random.uniform(0.001, self._size.longest_timeout)
+        _, data = await fetch(self._server, post("/v1/completions", body | {"timeout": timeout}))
+        if b'"code":"deadline"' not in data:
+            self.faults.append(data)
+
+    async def _leave(self, body, way):
+        with trio.socket.socket() as sock:
+            if way == "stall":
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+            await sock.connect(("127.0.0.1", self._server.port))
+            stream = trio.SocketStream(sock)
+            long_id = f"x-request-id: {random.getrandbits(512):x}\r\n"  # Every event repeats it.
+            await stream.send_all(post("/v1/completions", body, long_id))
+            for _ in range(random.randint(1, 4)):  # The first is the headers, in queue or prefill.
+                await stream.receive_some()
+            if way == "reset":
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            elif way == "half-close":
+                await stream.send_eof()
+                while await stream.receive_some():
+                    pass
+            elif way == "stall":
+                while not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):  # noqa: ASYNC110
+                    await trio.sleep(0.2)
+
+
+@attrs.frozen
+class Sample:
+    seconds: float
+    share_done: float
+    rss: float
+    cached: float
+
+
+async def record(server, users, size):
+    """Soak, wait out the TTL, and return the samples of both."""
+    samples, started, num_before = [], time.monotonic(), users.ways.total()
+
+    async def sample():
+        while True:
+            memory = (await trio.to_thread.run_sync(server.stats))["memory"]
+            share = (users.ways.total() - num_before) / size.num_requests
+            sizes = memory["rss_bytes"] / MIB, memory["cached_bytes"] / MIB
+            samples.append(Sample(time.monotonic() - started, share, *sizes))
+            await trio.sleep(0.5)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(sample)
+        await users.run(size.num_requests)
+        await trio.sleep(TTL_SECONDS + 10)
+        nursery.cancel_scope.cancel()
+    return samples
+
+
+def soak(model, size, check):
+    flags = f"--memory-budget {size.budget} --cache-ttl {TTL_SECONDS} --stall-timeout 2"
+    with watched_server(model, flags) as server:
+        users = Users(server, size)
+        trio.run(users.run, 2 * size.num_users)
+        time.sleep(TTL_SECONDS + 10)
+        idle_rss, idle_counts = server.memory(), server.counts()
+        samples = trio.run(record, server, users, size)
+        rss, counts, stats = server.memory(), server.counts(), server.stats()
+
+        print(f"{users.ways.total():,} requests, warm-up included: {dict(users.ways)}")
+        turnover = users.num_unique_blocks / stats["blocks"]["total"]
+        check(turnover >= 10, f"the finished requests' prompts fill the pool {turnover:.1f} times")
+        server.check_survived(check)
+        half, end = (
+            max(each.rss for each in samples if each.share_done <= share) for share in (0.5, 1)
+        )
+        check(end < 1.01 * half, f"most by half-way {half:.1f} MiB, by the end {end:.1f}")
+        check(rss <= 1.1 * idle_rss, f"after the TTL {rss:.1f} MiB, warm and idle {idle_rss:.1f}")
+        check(counts == idle_counts, f"afterwards {counts}, idle {idle_counts}")
+        held = stats["blocks"]["total"] - stats["blocks"]["free"]
+        check(not held, f"blocks not free: {held}")
+        check_outcomes(server, users.ways, check)
+        num_changed = sum(trio.run(users.text_of, body) != text for body, text in users.replies)
+        check(not num_changed, f"{num_changed} of {len(users.replies)} replies differ when alone")
+        check(not users.faults, f"{len(users.faults)} replies not whole {users.faults[:1] or ''}")
+        return samples, stats["memory"]["budget_bytes"] / MIB
+
+
+def check_outcomes(server, ways, check):
+    logged = Counter(re.findall(r"outcome=\w+ reason=(\w+)", server.log))
+    expected = Counter(
+        length=ways["stay"],
+        client_left=ways["close"] + ways["reset"] + ways["half-close"],
+        deadline=ways["deadline"],
+        stalled=ways["stall"],
+    )
+    check(logged == expected, f"one outcome each, and the right one: {dict(logged)}")
+
+
+def plot(samples, budget, title, file):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    seconds = [each.seconds for each in samples]
+    axes.axhline(budget, color="tab:red", linestyle="--", label="budget")
+    axes.plot(seconds, [each.rss for each in samples], label="resident")
+    axes.plot(seconds, [each.cached for each in samples], label="cached prefixes")
+    last = min((each.seconds for each in samples if each.share_done == 1), default=math.nan)
+    axes.axvspan(last, seconds[-1], color="0.92", label="idle")
+    axes.set(title=title, xlabel="seconds", ylabel="MiB", xlim=(0, seconds[-1]), ylim=0)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=SIZES)
+    parser.add_argument("--plot", metavar="FILE")
+    arguments = parser.parse_args()
+    size = SIZES[arguments.model]
+    with Verdicts() as check, checkpoint(arguments.model) as model:
+        samples, budget = soak(model, size, check)
+        if arguments.plot:
+            name = REAL_MODEL if model == REAL_MODEL else "a tiny checkpoint"
+            plot(samples, budget, f"{size.num_requests:,} requests on {name}", arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
