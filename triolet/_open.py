@@ -99,13 +99,8 @@ def _load(
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._tokenizer import load_default_options, load_tokenizer
 
-    checkpoint = open_checkpoint(name)
-    max_context = settings.max_context or checkpoint.architecture.max_context
-    if max_context > checkpoint.architecture.max_context:
-        raise StartupError(
-            f"--max-context is {max_context}, but the model was made for at most "
-            f"{checkpoint.architecture.max_context} tokens; lower it or leave it out"
-        )
+    checkpoint = open_checkpoint(name, settings.max_context)
+    max_context = checkpoint.architecture.max_context
     compute = Compute(
         device=settings.device,
         dtype=settings.dtype,

@@ -1,0 +1,124 @@
+"""Each family's logits against those of ``transformers``."""
+
+import json
+from array import array
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import triolet
+from tests.families import FAMILIES, GEMMA, SHAPE, randomized, save_family
+from triolet._protocol import Sampling, Span, Step
+from triolet.model._checkpoint import open_checkpoint
+from triolet.model._families import describe
+from triolet.model._load import Compute, load_model
+
+TOKENS = array("i", np.random.default_rng(0).integers(3, 320, 300).tolist())
+BACKENDS = {"torch": (Compute(backend="torch", device="cpu", dtype="float32"), 2e-4)}
+
+
+def our_logits(folder, compute, length, chunk=50, max_context=None):
+    checkpoint, rows = open_checkpoint(str(folder), max_context), []
+    with closing(load_model(checkpoint, compute, lambda: None)) as model:
+        model.allocate(20)
+        for block in range(20):
+            model.write_block(block, memoryview(b"\xff" * model.block_bytes))  # NaN.
+        for start in range(0, length, chunk):
+            end = min(start + chunk, length)
+            span = Span(
+                TOKENS[:end], start, array("i", range(20))[::-1], 1, end - start, Sampling()
+            )
+            rows.append(model.logits(Step((span,), bytearray(1))))
+    return np.concatenate(rows)
+
+
+def assert_matches(logits, reference, tolerance):
+    with torch.inference_mode():
+        expected = reference(input_ids=torch.tensor([TOKENS[: len(logits)]])).logits[0].numpy()
+    assert np.abs(logits - expected).max() < tolerance * expected.std()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match(tmp_path, name, backend):
+    reference, (compute, tolerance) = save_family(name, tmp_path), BACKENDS[backend]
+    assert_matches(
+        our_logits(tmp_path, compute, 120 if name == "phi4" else 300), reference, tolerance
+    )
+
+
+def test_longrope_takes_its_long_frequencies_when_a_long_context_is_served(tmp_path):
+    reference, (compute, tolerance) = save_family("phi4", tmp_path), BACKENDS["torch"]
+    assert open_checkpoint(str(tmp_path)).architecture.max_context == 128
+    assert_matches(our_logits(tmp_path, compute, 300, max_context=512), reference, tolerance)
+    with pytest.raises(triolet.StartupError, match="at most 512 tokens"):
+        open_checkpoint(str(tmp_path), 513)
+
+
+def test_gemma_beside_a_vision_tower(tmp_path):
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    config = transformers.Gemma3Config(text_config=SHAPE | GEMMA, vision_config=vision)
+    reference = randomized(transformers.Gemma3ForConditionalGeneration(config))
+    reference.save_pretrained(tmp_path)
+    compute, tolerance = BACKENDS["torch"]
+    assert_matches(our_logits(tmp_path, compute, 60), reference, tolerance)
+
+
+@pytest.mark.parametrize(
+    "older",
+    [
+        {"model_type": "mistral", "sliding_window": None, "rope_theta": 1e6},
+        {"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": False},
+        {
+            "model_type": "qwen3",
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 512,
+            },
+        },
+        {"model_type": "smollm3", "num_hidden_layers": 4},
+        {
+            "model_type": "gemma3_text",
+            "num_hidden_layers": 7,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        {
+            "model_type": "phi3",
+            "original_max_position_embeddings": 128,
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [2.0] * 6,
+                "long_factor": [3.0] * 6,
+            },
+        },
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_configs_as_older_releases_wrote_them(older):
+    """They mean what ``transformers`` makes of them today."""
+    config = SHAPE | older
+    today = transformers.AutoConfig.for_model(**json.loads(json.dumps(config))).to_dict()
+    assert describe(config) == describe(today)
+
+
+async def test_a_family_generates_by_its_generation_config_and_the_given_template(tmp_path):
+    save_family("qwen3", tmp_path, vocab_size=49152)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 5}')
+    (tmp_path / "mine.jinja").write_text("Q: {{ messages[-1].content }}{{ ending }}")
+    settings = {"chat_template": tmp_path / "mine.jinja", "max_context": 64}
+    async with triolet.open_runtime(tmp_path, **settings) as runtime:
+        messages = [{"role": "user", "content": "Hi"}]
+        reply = await runtime.generate(messages, chat_template_kwargs={"ending": "?"})
+        assert runtime.detokenize(reply.prompt_token_ids) == "Q: Hi?"
+        assert reply.token_ids == (await runtime.generate("Q: Hi?", temperature=0)).token_ids
+        assert len(reply.token_ids) == 5
+        assert (await runtime.generate("Hi", max_tokens=999)).usage.total_tokens == 64
