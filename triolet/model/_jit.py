@@ -23,8 +23,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _, _, _FEATURES = _TARGET = cpu_target.target_context.codegen().magic_tuple()
 
-CPU_FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
-"""What the compiler may use: this CPU's features, or those in ``NUMBA_CPU_FEATURES``."""
+CPU_FEATURES = {name[1:] for name in _FEATURES.split(",") if name.startswith("+")}
+"""What kernels may use: this CPU's features, or those in ``NUMBA_CPU_FEATURES``."""
 
 
 def kernel(function: _F) -> _F:
@@ -86,8 +86,8 @@ def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path
     root = _root()
     if root is None:
         return None
-    key = hashlib.sha256(repr((_sources(), signature)).encode()).hexdigest()[:16]
-    return root / f"{function.__name__}-{key}"
+    key = hashlib.sha256(repr((_sources(), sorted(CPU_FEATURES), signature)).encode())
+    return root / f"{function.__name__}-{key.hexdigest()[:16]}"
 
 
 @functools.cache

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import os
 import re
 import sys
+import traceback
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,13 +17,12 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from triolet._errors import StartupError
+from triolet._errors import GenerationError, StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet.model._architecture import Architecture
 from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool
 from triolet.model._checkpoint import Checkpoint
 from triolet.model._sampler import Sampler
-from triolet.model._scores import Scorer, scoring_bytes
 
 _VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MIB = 1 << 20
@@ -54,7 +53,7 @@ class LoadedModel:
         self.num_blocks = 0
         self.block_bytes = backend.block_bytes
         self.weight_bytes = backend.weight_bytes
-        self.transient_bytes = backend.transient_bytes + scoring_bytes(architecture.vocab_size)
+        self.transient_bytes = backend.transient_bytes
         self.max_blocks = backend.max_blocks
         self.pool_on_host = backend.max_blocks is None
         self.description = backend.description
@@ -65,11 +64,7 @@ class LoadedModel:
         self.num_blocks = num_blocks
 
     def run(self, step: Step) -> Sequence[Sequence[int]]:
-        logits = self._backend.forward(step)
-        scorer = Scorer(step, logits[:, : self._architecture.vocab_size])
-        draws = self._sampler.draw(step, logits)
-        scorer.finish(draws)
-        return draws
+        return self._sampler.draw(step, self._backend.forward(step))
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Run a step, but return the logits of its draws: ``[draws, vocabulary]``."""
@@ -91,7 +86,6 @@ class LoadedModel:
         """End the back end's threads, and free the weights and the pool."""
         self._pool = None
         self._backend.close()
-        _release_free_heap()
 
 
 def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
@@ -100,7 +94,7 @@ def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
     if compute.backend == "cpu":
         from triolet.model._cpu._backend import measure
 
-        threads = compute.threads or _usable_cores()
+        threads = compute.threads or usable_cores()
         size, is_compiled = measure(model, bool(compute.quantize), threads)
         return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
     library = 0 if "torch" in sys.modules else 260 * _MIB
@@ -121,25 +115,33 @@ def load_model(
     """
     compute = _settle(compute)
     sampler = Sampler(checkpoint.architecture.vocab_size)
-    backend = _open_backend(checkpoint, compute, check_cancelled)
-    try:
+    with contextlib.ExitStack() as on_failure:
+        # An exception's frames would keep the weights for as long as anyone keeps the exception.
+        on_failure.push(lambda _, __, frames: traceback.clear_frames(frames))
+        backend = _open_backend(checkpoint, compute, check_cancelled)
+        on_failure.callback(backend.close)
         check_cancelled()
-        pool = backend.allocate(1)
-        tokens = array("i", [0] * BLOCK_TOKENS)
-        step = Step((Span(tokens, 0, array("i", [0]), 1, 1, Sampling()),), bytearray(1))
-        sampler.draw(step, backend.forward(step))
-        pool.trim([0])
-    except BaseException:
-        backend.close()
-        raise
-    _release_free_heap()
+        _warm_up(backend, sampler)
+        on_failure.pop_all()
     return LoadedModel(checkpoint.architecture, backend, sampler)
+
+
+def _warm_up(backend: Backend, sampler: Sampler) -> None:
+    backend.allocate(1)
+    span = Span(array("i", [0] * BLOCK_TOKENS), 0, array("i", [0]), 1, 1, Sampling())
+    step = Step((span,), bytearray(1))
+    try:
+        sampler.draw(step, backend.forward(step))
+    except GenerationError:
+        raise StartupError(
+            "the model computes NaN; download it again, or try --dtype bfloat16 or float32"
+        ) from None
 
 
 def _open_backend(
     checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
 ) -> Backend:
-    threads = compute.threads or _usable_cores()
+    threads = compute.threads or usable_cores()
     if compute.backend == "cpu":
         from triolet.model._cpu._backend import CpuBackend
 
@@ -196,7 +198,7 @@ def _has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Physical cores, within the process's affinity and its cgroup's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
@@ -212,8 +214,3 @@ def _usable_cores() -> int:
             if quota > 0:
                 limits.append(max(1, round(quota / period)))
     return min(limits)
-
-
-def _release_free_heap() -> None:
-    with contextlib.suppress(AttributeError):  # Only glibc has it, and only glibc needs it.
-        ctypes.CDLL(None).malloc_trim(0)

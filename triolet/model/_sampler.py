@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,6 @@ _DRAW = np.dtype(
     # Where the draw's share of each joined array starts. A draw without one has -1.
     + [(name, np.int64) for name in ("history", "mask", "bias", "num_biases")]
 )
-_BIAS = np.dtype([("token", np.int64), ("amount", np.float64)])
 _LARGEST = 1e38  # Penalties saturate here, so that the difference of two logits is finite.
 _RUN = 256  # Weights are summed in runs, which a draw can then skip whole.
 _FAILED = -1
@@ -44,8 +44,8 @@ class Sampler:
     def __init__(self, vocab_size: int) -> None:
         self._counts = np.zeros(vocab_size, np.int32)  # All zero between draws.
         self._sums = np.zeros(vocab_size // _RUN + 2)
-        logits = np.empty((0, 0), np.float32)
-        self._draw_all = compiled(_draw_all, logits, self._arguments(Step((), bytearray())))
+        examples = np.empty((0, 0), np.float32), _pack(Step((), bytearray()), vocab_size)
+        self._draw_all = compiled(_draw_all, *examples, self._counts, self._sums)
 
     def draw(self, step: Step, logits: Floats) -> list[Sequence[int]]:
         """Return each span's draws, from a back end's logits, which are overwritten.
@@ -53,9 +53,10 @@ class Sampler:
         Raises:
             GenerationError: If a draw's logits hold NaN, or its mask allows no token.
         """
-        arguments = self._arguments(step)
-        self._draw_all(logits, arguments)
-        drawn, draws, row = arguments[-1].tolist(), list[Sequence[int]](), 0
+        packed = _pack(step, len(self._counts))
+        if len(logits):
+            self._draw_all(logits, packed, self._counts, self._sums)
+        drawn, draws, row = packed[-1].tolist(), list[Sequence[int]](), 0
         if _FAILED in drawn:
             raise GenerationError("no token can be drawn: the logits are NaN, or all are masked")
         for span in step.spans:
@@ -63,47 +64,43 @@ class Sampler:
             row += span.num_draws
         return draws
 
-    def _arguments(self, step: Step) -> tuple[Any, ...]:
-        draws, history, masks, row = [], bytearray(), bytearray(), 0
-        biases: list[tuple[int, float]] = []
-        for span, left in zip(step.spans, step.left, strict=True):
-            if span.num_draws and not left:
-                how = span.sampling
-                penalties = how.presence_penalty, how.frequency_penalty, how.repetition_penalty
-                settings = how.seed, how.temperature, how.top_p, how.min_p, *penalties, how.top_k
-                shares = [-1, -1, len(biases), len(how.logit_bias)]
-                biases += how.logit_bias
-                if penalties != (0, 0, 1):
-                    shares[0] = len(history) // span.tokens.itemsize
-                    history += span.tokens
-                if span.mask is not None:
-                    shares[1] = len(masks)
-                    masks += span.mask().ljust(len(self._counts) // 8 + 1, b"\0")
-                for i in range(span.num_draws):
-                    position = len(span.tokens) - span.num_draws + i
-                    draws.append((*settings, row + i, position, span.num_prompt_tokens, *shares))
-            row += span.num_draws
-        return (
-            np.array(draws, _DRAW),
-            np.frombuffer(history, np.int32),
-            np.frombuffer(masks, np.uint8),
-            np.array(biases, _BIAS),
-            self._counts,
-            self._sums,
-            np.zeros(row, np.int64),
-        )
+
+def _pack(step: Step, vocab_size: int) -> tuple[Any, ...]:
+    """Join the spans' settings and lists into a few buffers. The last one is for the result."""
+    draws, history, masks, row = [], array("i"), bytearray(), 0
+    biased, biases = array("i"), array("d")
+    for span, left in zip(step.spans, step.left, strict=True):
+        if span.num_draws and not left:
+            how = span.sampling
+            penalties = how.presence_penalty, how.frequency_penalty, how.repetition_penalty
+            settings = how.seed, how.temperature, how.top_p, how.min_p, *penalties, how.top_k
+            shares = [-1, -1, len(biases), len(how.logit_bias)]
+            if penalties != (0, 0, 1):
+                shares[0] = len(history)
+                history += span.tokens
+            if span.mask is not None:
+                shares[1] = len(masks)
+                masks += span.mask.ljust(vocab_size // 8 + 1, b"\0")
+            for token, amount in how.logit_bias:
+                biased.append(token)
+                biases.append(amount)
+            for i in range(span.num_draws):
+                position = len(span.tokens) - span.num_draws + i
+                draws.append((*settings, row + i, position, span.num_prompt_tokens, *shares))
+        row += span.num_draws
+    return np.array(draws, _DRAW), history, masks, biased, biases, array("i", [0]) * row
 
 
-def _draw_all(logits: Floats, arguments: tuple[Any, ...]) -> None:
-    draws, history, masks, biases, counts, sums, tokens = arguments
+def _draw_all(logits: Floats, packed: tuple[Any, ...], counts: Any, sums: Any) -> None:
+    draws, history, masks, biased, biases, tokens = packed
     for draw in draws:
         row = logits[draw.row]
         for token in range(len(counts), len(row)):
             row[token] = -np.inf
-        for bias in biases[draw.bias : draw.bias + draw.num_biases]:
-            row[bias.token] += bias.amount
+        for i in range(draw.bias, draw.bias + draw.num_biases):
+            row[biased[i]] += biases[i]
         if draw.history >= 0:
-            _penalize(row, draw, history[draw.history : draw.history + draw.position + 1], counts)
+            _penalize(row, draw, history, counts)
         if draw.mask >= 0:
             for token in range(len(counts)):
                 if not masks[draw.mask + (token >> 3)] >> (token & 7) & 1:
@@ -113,9 +110,11 @@ def _draw_all(logits: Floats, arguments: tuple[Any, ...]) -> None:
 
 @kernel
 def _penalize(logits: Floats, draw: Any, history: Any, counts: Any) -> None:
-    for position, token in enumerate(history):  # Bit 0 means seen; the others count the reply's.
+    for position in range(draw.position + 1):  # Bit 0 means seen; the others count the reply's.
+        token = history[draw.history + position]
         counts[token] = (counts[token] | 1) + 2 * (position >= draw.num_prompt_tokens)
-    for token in history:
+    for position in range(draw.position + 1):
+        token = history[draw.history + position]
         if counts[token]:
             logit, count = np.float64(logits[token]), counts[token] >> 1
             logit = logit / draw.repetition if logit > 0 else logit * draw.repetition

@@ -7,6 +7,8 @@ Nothing checks an index.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +22,9 @@ from numba.extending import intrinsic, models, overload, register_model
 from triolet.model._jit import CPU_FEATURES, inline
 
 LANES = 16
+
+GROUP = 64
+"""A tile's inputs are laid out as ``[groups, rows, GROUP]``, so rows are a constant apart."""
 
 # The most rows of a tile. It must fit the registers, beside a line of weights and an input.
 _WIDE = "avx512f" in CPU_FEATURES
@@ -81,6 +86,13 @@ class _Emitter:
     def pick(self, a: Any, b: Any, lanes: Sequence[int]) -> Any:
         return self.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
+    def swap(self, vector: Any, bit: int) -> Any:
+        """Exchange the lanes whose numbers differ in just that bit."""
+        return self.pick(vector, vector, [lane ^ bit for lane in range(LANES)])
+
+    def all_as(self, kind: Any, values: Any) -> list[Any]:
+        return [self.bitcast(value, kind) for value in values]
+
     def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
         while (n := vector.type.count) > 1:
             low, high = range(n // 2), range(n // 2, n)
@@ -91,6 +103,9 @@ class _Emitter:
         """Round to the nearest, with halves away from zero. The usual NaN stays NaN."""
         bits = self.add(self.bitcast(vector, _WORDS), _words_of(0x8000))
         return self.trunc(self.lshr(bits, _words_of(16)), ir.VectorType(_I16, LANES))
+
+    def fma(self, x: Any, y: Any, z: Any) -> Any:
+        return self.invoke("llvm.fmuladd.v16f32", _FLOATS, x, y, z)
 
     def larger(self, a: Any, b: Any) -> Any:
         return self.select(self.fcmp_ordered(">", a, b), a, b)
@@ -152,7 +167,7 @@ def to_bfloat16(b: Any, number: Any) -> Any:
 @_operation(_floats)
 def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     """``x * y + z``."""
-    return b.invoke("llvm.fmuladd.v16f32", _FLOATS, x, y, z)
+    return b.fma(x, y, z)
 
 
 @_operation(_floats)
@@ -178,8 +193,12 @@ def rounded(b: Any, x: Any) -> Any:
 
 
 @_operation(_floats)
-def swap_neighbours(b: Any, x: Any) -> Any:
-    return b.pick(x, x, [lane ^ 1 for lane in range(LANES)])
+def hadamard(b: Any, x: Any) -> Any:
+    """Multiply by the Hadamard matrix of order 16."""
+    for bit in 1, 2, 4, 8:
+        signs = _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+        x = b.fma(x, signs, b.swap(x, bit))
+    return x
 
 
 @_operation(types.float32)
@@ -284,33 +303,39 @@ def fill_rows(b: Any, array: Any, place: Any, like: Any) -> Any:
 
 @_operation(types.none)
 def prefetch(b: Any, weights: Any, lines: Any, tile: Any) -> None:
-    """Start to fetch a line for each panel into the L2 cache. A wrong address does no harm."""
+    """Start to fetch a line for each panel. A wrong address does no harm."""
+    level = 3 if b.kinds[-1].cells[-1][0] < TALLEST // 2 else 2  # Short tiles need it in L1, soon.
     for line in _lines(b, _I8):
-        b.invoke("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+        b.invoke("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(level), _I32(1))
 
 
 @_operation(-1)
 def multiply_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
-    """Add a line of weights times the inputs that it covers: two floats, or four bytes.
+    """Add a line of bfloat16 weights times the two inputs that it covers."""
+    totals, is_packed = cgutils.unpack_tuple(b.builder, tile), b.kinds[2].dtype == types.uint16
+    for half in range(1 if is_packed else 2):
+        for panel, line in enumerate(_lines(b, _WORDS)):
+            if not _WIDE:  # Registers are too few to keep anything that can be loaded again.
+                b.fence("seq_cst", "singlethread")
+            pairs = b.load(line, align=4)
+            for i in range(panel, len(totals), b.kinds[-1].panels):
+                word = _input_word(b, b.kinds[-1].cells[i][0], half)
+                if is_packed:
+                    totals[i] = _dot_bfloat16(b, totals[i], pairs, word)
+                else:
+                    totals[i] = b.fma(_widen(b, pairs, half), b.bitcast(word, _FLOATS), totals[i])
+    return cgutils.pack_array(b.builder, totals)
 
-    For bytes, the tile holds integers.
-    """
-    dtype, totals = b.kinds[2].dtype, cgutils.unpack_tuple(b.builder, tile)
-    for half in range(2 if dtype == types.float32 else 1):
-        # Loading a line again for its second half is cheaper than a register to keep it in.
-        if half:
-            b.fence("seq_cst", "singlethread")
-        words = [b.load(line, align=4) for line in _lines(b, _WORDS)]
-        for i, (row, panel) in enumerate(b.kinds[-1].cells):
-            word = b.spread(b.load(b.gep(b.pointer(2, _I32, rows=row), [_I32(half)]), align=1))
-            if dtype == types.float32:
-                operands = _widen(b, words[panel], half), b.bitcast(word, _FLOATS), totals[i]
-                totals[i] = b.invoke("llvm.fmuladd.v16f32", _FLOATS, *operands)
-            elif dtype == types.uint16:
-                totals[i] = _dot_bfloat16(b, totals[i], words[panel], word)
-            else:
-                total = _dot_int8(b, b.bitcast(totals[i], _WORDS), words[panel], word)
-                totals[i] = b.bitcast(total, _FLOATS)
+
+@_operation(-1)
+def multiply_add_int8(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
+    """Add `INT8_LINES` lines of weights times the inputs that they cover, to a tile of integers."""
+    totals, run = [], range(INT8_LINES)
+    for i, (row, panel) in enumerate(b.kinds[-1].cells):
+        ws = [b.load(b.gep(_lines(b, _WORDS)[panel], [_I32(line)]), align=4) for line in run]
+        xs = [_input_word(b, row, line) for line in run]
+        total = _dot_int8(b, b.bitcast(b.extract_value(tile, i), _WORDS), ws, xs)
+        totals.append(b.bitcast(total, _FLOATS))
     return cgutils.pack_array(b.builder, totals)
 
 
@@ -321,15 +346,18 @@ def scale_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, exact: Any, 
     for i, (row, panel) in enumerate(b.kinds[-1].cells):
         scale = b.fmul(scales[panel], b.spread(b.load(b.pointer(2, _FLOATS.element, rows=row))))
         value = b.sitofp(b.bitcast(b.extract_value(exact, i), _WORDS), _FLOATS)
-        totals.append(
-            b.invoke("llvm.fmuladd.v16f32", _FLOATS, value, scale, b.extract_value(tile, i))
-        )
+        totals.append(b.fma(value, scale, b.extract_value(tile, i)))
     return cgutils.pack_array(b.builder, totals)
 
 
 def _lines(b: Any, element: Any) -> list[Any]:
     lines = cgutils.unpack_tuple(b.builder, b.values[1])[: b.kinds[-1].panels]
     return [b.pointer(0, element, index=line) for line in lines]
+
+
+def _input_word(b: Any, row: int, word: int) -> Any:
+    words = row * GROUP * b.kinds[2].dtype.bitwidth // 32 + word
+    return b.spread(b.load(b.gep(b.pointer(2, _I32), [_I32(words)]), align=1))
 
 
 def _widen(b: Any, pairs: Any, half: int) -> Any:
@@ -346,58 +374,75 @@ class _Bfloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
-def has_bfloat16_dot() -> bool:
-    return "avx512bf16" in CPU_FEATURES
+INT8_LINES = 4
+INT8_LIMIT = 124  # Rounding eight inputs may add 4 to their sum.
+_INT8_REGISTER_LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "dotprod": 4}  # Best first.
+
+DOT_FEATURES = frozenset({"avx512bf16", *_INT8_REGISTER_LANES})
+"""Without these in `CPU_FEATURES`, dot products are plain arithmetic."""
+
+
+def float_input_type() -> type:
+    """What a tile of bfloat16 weights best takes: bfloat16, as uint16, or float32."""
+    return np.uint16 if "avx512bf16" in CPU_FEATURES else np.float32
 
 
 def _dot_bfloat16(b: Any, total: Any, w: Any, x: Any) -> Any:
-    if has_bfloat16_dot():
+    if "avx512bf16" in CPU_FEATURES:
         pairs = [b.bitcast(words, ir.VectorType(_Bfloat(), 2 * LANES)) for words in (w, x)]
         return b.invoke("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
     for half in 1, 0:  # What that instruction does, so that its kernels can be tested anywhere.
-        total = b.invoke(
-            "llvm.fmuladd.v16f32", _FLOATS, _widen(b, w, half), _widen(b, x, half), total
-        )
+        total = b.fma(_widen(b, w, half), _widen(b, x, half), total)
     return total
 
 
-def _dot_int8(b: Any, total: Any, w: Any, x: Any) -> Any:
-    def in_registers(lanes: int, dot: Callable[..., Any]) -> Any:
-        pieces = [range(i, i + lanes) for i in range(0, LANES, lanes)]
-        parts = [dot(*(b.pick(it, it, piece) for it in (total, w, x))) for piece in pieces]
-        while len(parts) > 1:
-            both = range(2 * parts[0].type.count)
-            parts = [b.pick(*parts[i : i + 2], both) for i in range(0, len(parts), 2)]
-        return parts[0]
+def _int8_instruction() -> str:
+    return next((name for name in _INT8_REGISTER_LANES if name in CPU_FEATURES), "")
 
-    def as_bytes(words: Any) -> Any:
-        return b.bitcast(words, ir.VectorType(_I8, 4 * words.type.count))
 
-    def vnni(total: Any, w: Any, x: Any) -> Any:
-        return b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * w.type.count}", w.type, total, w, x)
+@_operation(_floats)
+def int8_reach(b: Any, x: Any) -> Any:
+    """Magnitudes that a scale must bring within `INT8_LIMIT`, for these inputs of a dot product."""
+    magnitudes = b.invoke("llvm.fabs.v16f32", _FLOATS, x)
+    if _int8_instruction() != "avx2":
+        return magnitudes
+    # AVX2 sums eight products in 16 bits. With weights of up to 255, that is safe only if the
+    # inputs of either sign add up to 128 at most.
+    for bit in 1, 4, 8:
+        x, magnitudes = (b.fadd(it, b.swap(it, bit)) for it in (x, magnitudes))
+    both = b.fadd(magnitudes, b.invoke("llvm.fabs.v16f32", _FLOATS, x))
+    return b.fmul(both, _FLOATS([0.5] * LANES))
 
-    def avx2(total: Any, w: Any, x: Any) -> Any:
-        shorts = ir.VectorType(_I16, 16)
-        pairs = b.invoke("llvm.x86.avx2.pmadd.ub.sw", shorts, as_bytes(w), as_bytes(x))
-        return b.add(total, b.invoke("llvm.x86.avx2.pmadd.wd", w.type, pairs, shorts([1] * 16)))
 
-    def neon(total: Any, w: Any, x: Any) -> Any:
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return b.invoke(name, w.type, total, as_bytes(w), as_bytes(x))
-
-    for feature, lanes, dot in (
-        ("avx512vnni", 16, vnni),
-        ("avxvnni", 8, vnni),
-        ("avx2", 8, avx2),
-        ("dotprod", 4, neon),
-    ):
-        if feature in CPU_FEATURES:
-            return in_registers(lanes, dot)
-    for byte in range(4):
-        up, down = _words_of(24 - 8 * byte), _words_of(24)
-        weight = (b.lshr if ZERO_POINT else b.ashr)(b.shl(w, up), down)
-        total = b.add(total, b.mul(weight, b.ashr(b.shl(x, up), down)))
-    return total
+def _dot_int8(b: Any, total: Any, ws: list[Any], xs: list[Any]) -> Any:
+    instruction = _int8_instruction()
+    lanes, parts = _INT8_REGISTER_LANES.get(instruction, LANES), []
+    words, octets = ir.VectorType(_I32, lanes), ir.VectorType(_I8, 4 * lanes)
+    for register in (range(i, i + lanes) for i in range(0, LANES, lanes)):
+        part = b.pick(total, total, register)
+        lines = [[b.pick(it, it, register) for it in line] for line in zip(ws, xs, strict=True)]
+        if instruction == "avx2":
+            shorts, name = ir.VectorType(_I16, 16), "llvm.x86.avx2.pmadd"
+            pairs = [b.invoke(f"{name}.ub.sw", shorts, *b.all_as(octets, line)) for line in lines]
+            pairs = functools.reduce(b.add, pairs)
+            part = b.add(part, b.invoke(f"{name}.wd", words, pairs, shorts([1] * 16)))
+        elif instruction == "dotprod":
+            for line in lines:
+                name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+                part = b.invoke(name, words, part, *b.all_as(octets, line))
+        elif instruction:
+            for line in lines:
+                part = b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, part, *line)
+        else:
+            for (w, x), byte in itertools.product(lines, range(4)):
+                up, down = _words_of(24 - 8 * byte), _words_of(24)
+                weight = (b.lshr if ZERO_POINT else b.ashr)(b.shl(w, up), down)
+                part = b.add(part, b.mul(weight, b.ashr(b.shl(x, up), down)))
+        parts.append(part)
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [b.pick(*parts[i : i + 2], both) for i in range(0, len(parts), 2)]
+    return parts[0]
 
 
 # Threads and the operating system.
@@ -426,6 +471,11 @@ def pause(b: Any) -> None:
         b.invoke("llvm.x86.sse2.pause", ir.VoidType())
     elif "neon" in CPU_FEATURES:
         b.invoke("llvm.aarch64.isb", ir.VoidType(), _I32(15))
+
+
+@_operation(types.int64)
+def address(b: Any, buffer: Any) -> Any:
+    return b.ptrtoint(b.context.make_array(b.kinds[0])(b.context, b.builder, buffer).data, _I64)
 
 
 def _array_at(dtype: Any) -> Any:

@@ -19,7 +19,7 @@ from triolet._protocol import BLOCK_TOKENS
 from triolet.model import _vector as v
 from triolet.model._cpu._products import STRIP, Floats, Words, share
 from triolet.model._jit import kernel
-from triolet.model._vector import LANES
+from triolet.model._vector import GROUP, LANES
 
 assert BLOCK_TOKENS == LANES
 
@@ -31,9 +31,9 @@ _PAIRS = BLOCK_TOKENS // 2  # Lines in a panel of values.
 class Scratch(NamedTuple):
     """What attention needs for itself. Each array's first axis is the member of the team."""
 
-    queries: NDArray[Any]  # [queries, head_dim], encoded for a tile.
+    queries: NDArray[Any]  # Encoded as a tile's inputs.
     scores: Floats  # [tile rows, CHUNK]
-    weights: NDArray[Any]  # The scores' exponentials, encoded for a tile.
+    weights: NDArray[Any]  # The scores' exponentials, encoded likewise.
     sums: Floats  # [queries, padded head_dim]: of values times weights.
     totals: Floats  # [queries, LANES]: of weights.
     tops: Floats  # [queries]: the highest score so far.
@@ -97,7 +97,11 @@ def attend(
     for query in range(num_queries):
         source = heads[query // group][column + query % group * head_dim :]
         for i in range(0, head_dim, LANES):
-            v.store(queries, (query, i), v.load(source, i) * v.splat(v.LOG2_E / head_dim**0.5))
+            v.store(
+                queries,
+                (i // GROUP, query, i % GROUP),
+                v.load(source, i) * v.splat(v.LOG2_E / head_dim**0.5),
+            )
             v.store(sums, (query, i), v.splat(0))
         v.store(totals, (query, 0), v.splat(0))
         tops[query] = -np.inf
@@ -125,7 +129,7 @@ def attend(
                 top, total = v.splat(tops[query]), v.load(totals, (query, 0)) * decay
                 for i in range(0, num_blocks * LANES, LANES):
                     weight = v.exp2(v.load(scores, (row, i)) - top)
-                    v.store(weights, (row, i), weight)
+                    v.store(weights, (i // GROUP, row, i % GROUP), weight)
                     total += weight
                 v.store(totals, (query, 0), total)
                 for i in range(0, head_dim, LANES):
@@ -145,11 +149,19 @@ def _score(zeros: Any, queries: Any, pool: Words, starts: Any, scores: Floats, j
     step = v.num_panels(zeros)
     for block in range(0, num_blocks, step):
         total = zeros
-        for pair in range(head_dim // 2):
-            line = pair * LANES
-            v.prefetch(pool, (starts[block + 2] + line, starts[block + 3] + line), total)
-            keys = starts[block] + line, starts[block + 1] + line
-            total = v.multiply_add(pool, keys, queries, (first, 2 * pair), total)
+        a, b, next_a, next_b = (
+            starts[block],
+            starts[block + 1],
+            starts[block + 2],
+            starts[block + 3],
+        )
+        for group in range((head_dim + GROUP - 1) // GROUP):
+            for i in range(0, min(GROUP, head_dim - group * GROUP), 2):
+                line = (group * GROUP + i) * _PAIRS
+                v.prefetch(pool, (next_a + line, next_b + line), total)
+                total = v.multiply_add(
+                    pool, (a + line, b + line), queries, (group, first, i), total
+                )
         v.store_tile(scores, (0, block * BLOCK_TOKENS), total)
 
 
@@ -160,8 +172,11 @@ def _gather(zeros: Any, weights: Any, pool: Words, starts: Any, sums: Floats, jo
         total = v.load_tile(sums, (first, dimension), zeros)
         for block in range(num_blocks):
             panel = starts[block] + (head_dim + dimension) * _PAIRS
+            coming = starts[block + 2] + (head_dim + dimension) * _PAIRS
+            group, position = divmod(block * BLOCK_TOKENS, GROUP)
             for pair in range(_PAIRS):
-                values = panel + pair * LANES, panel + (_PAIRS + pair) * LANES
-                place = 0, block * BLOCK_TOKENS + 2 * pair
-                total = v.multiply_add(pool, values, weights, place, total)
+                line, other = pair * LANES, (_PAIRS + pair) * LANES
+                v.prefetch(pool, (coming + line, coming + other), total)
+                place = group, 0, position + 2 * pair
+                total = v.multiply_add(pool, (panel + line, panel + other), weights, place, total)
         v.store_tile(sums, (first, dimension), total)

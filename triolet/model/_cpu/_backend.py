@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +18,13 @@ from triolet.model._architecture import Architecture, Linear
 from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
 from triolet.model._checkpoint import Checkpoint
 from triolet.model._cpu import _attention, _forward, _products
-from triolet.model._cpu._products import GROUP, STRIP
+from triolet.model._cpu._probe import check_dot_products
+from triolet.model._cpu._products import STRIP
 from triolet.model._cpu._team import Team
 from triolet.model._pool import HostPool, map_memory, round_up
+from triolet.model._vector import GROUP
 
-_NO_STEP: Any = np.empty(0, _forward.SPAN), *[np.empty(0, np.int32)] * 2, np.empty(0, np.uint8)
+_NO_STEP = array("i"), array("i"), array("i"), bytearray()
 
 
 class CpuBackend:
@@ -35,20 +38,16 @@ class CpuBackend:
         threads: int,
         check_cancelled: Callable[[], None],
     ) -> None:
+        check_dot_products(quantized)
         self._team = Team(threads)
         self._pool: HostPool | None = None
         state = _lay_out(checkpoint.architecture, quantized, self._team)
-        self._take_part = _jit.compiled(_forward.take_part, state, 0, *_NO_STEP)
-        try:
-            _load(checkpoint, state, check_cancelled)
-            for array in _arrays(state):
-                array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] |= 0  # Makes it resident.
-            self._state: Any = state
-            self._team.start(lambda member: self._take_part(self._state, member, *_NO_STEP))
-        except BaseException:
-            del state  # Or the traceback would keep the weights.
-            self.close()
-            raise
+        self._take_part = _jit.compiled(_forward.take_part, state, 0, _NO_STEP)
+        _load(checkpoint, state, check_cancelled)
+        for memory in _arrays(state):
+            memory.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] |= 0  # Makes it resident.
+        self._state: _forward.State | None = state
+        self._team.start(lambda member: self._take_part(state, member, _NO_STEP))
         self.weight_bytes = state.weights.nbytes
         self.block_bytes = 4 * int(state.header["block_words"][0])
         self.description = (
@@ -60,38 +59,20 @@ class CpuBackend:
         assert self._state is not None
         self._pool = HostPool(num_blocks, self.block_bytes)
         self._state.header["pool"] = self._pool.blocks.ctypes.data
+        self._state.header["num_blocks"] = num_blocks
         return self._pool
 
     def forward(self, step: Step) -> NDArray[np.float32]:
-        state, pool = self._state, self._pool
-        assert state is not None
-        assert pool is not None
-        spans, tokens, blocks, num_draws = [], bytearray(), bytearray(), 0
+        assert self._state is not None
+        spans, tokens, blocks, num_draws = array("i"), array("i"), array("i"), 0
         for span in step.spans:
-            num_rows = len(span.tokens) - span.start
-            if (
-                not 0
-                <= span.num_draws
-                <= num_rows
-                <= len(span.tokens)
-                <= len(span.blocks) * BLOCK_TOKENS
-            ):
-                raise ValueError("a span's start, draws or blocks don't fit its tokens")
-            spans.append((span.start, num_rows, span.num_draws, len(blocks) // 4))
+            spans.extend((span.start, len(span.tokens), span.num_draws, len(span.blocks)))
             tokens += span.tokens[span.start :]
             blocks += span.blocks
             num_draws += span.num_draws
-        if len(tokens) > 4 * MAX_STEP_TOKENS or num_draws > MAX_STEP_DRAWS:
-            raise ValueError("the step has too many tokens or draws")
-        self._take_part(
-            state,
-            0,
-            np.array(spans, _forward.SPAN),
-            np.frombuffer(tokens, np.int32),
-            np.frombuffer(blocks, np.int32),
-            np.frombuffer(step.left, np.uint8),
-        )
-        return state.logits[:num_draws]
+        if not self._take_part(self._state, 0, (spans, tokens, blocks, step.left)):
+            raise ValueError("the step is too large, or names a token or block that is not there")
+        return self._state.logits[:num_draws]
 
     def close(self) -> None:
         self._team.close()
@@ -101,8 +82,8 @@ class CpuBackend:
 def measure(model: Architecture, quantized: bool, threads: int) -> tuple[int, bool]:
     """The size of the weights and scratch, and whether the kernels are already compiled."""
     state = _lay_out(model, quantized, Team(threads))  # Costs nothing until it is touched.
-    cached = _jit.is_cached(_forward.take_part, state, 0, *_NO_STEP)
-    return sum(array.nbytes for array in _arrays(state)), cached
+    cached = _jit.is_cached(_forward.take_part, state, 0, _NO_STEP)
+    return sum(memory.nbytes for memory in _arrays(state)), cached
 
 
 def _arrays(nested: tuple[Any, ...]) -> list[NDArray[Any]]:
@@ -131,7 +112,7 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
     header = np.zeros(1, _forward.HEADER)
     for name in "norm_epsilon", "hidden_size", "mlp_size", "num_heads", "num_kv_heads", "head_dim":
         header[name] = getattr(model, name)
-    header["num_layers"] = len(model.layers)
+    header["num_layers"], header["vocab_size"] = len(model.layers), model.vocab_size
     header["head_words"] = head_words = _attention.head_words(model.head_dim)
     block_words = len(model.layers) * model.num_kv_heads * head_words
     header["block_words"] = round_up(block_words, mmap.PAGESIZE // 4)
@@ -142,7 +123,7 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
 
     rows, members, layer = MAX_STEP_TOKENS, len(team.board) - 2, model.layers[0]
     inputs = wide(max(linear.inputs for linear in layer.linears))
-    floats = np.uint16 if v.has_bfloat16_dot() else np.float32
+    floats = v.float_input_type()
     queries = max(_attention.ITEM_QUERIES, model.num_heads // model.num_kv_heads)
     head_dim, hidden = round_up(model.head_dim, STRIP), round_up(model.hidden_size, GROUP)
     return _forward.State(
@@ -161,16 +142,16 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
         turns=_zeros(rows, model.head_dim),
         heads=_zeros(rows, wide(model.num_heads * model.head_dim)),
         x=_products.Inputs(
-            values=_zeros(rows, inputs, dtype=np.int8 if quantized else floats),
+            values=_zeros(inputs // GROUP, rows + 5, GROUP, dtype=np.int8 if quantized else floats),
             scales=_zeros(rows, inputs // GROUP),
             offsets=_zeros(rows, inputs // GROUP, dtype=np.int32),
         ),
         out=_zeros(rows, wide(max(linear.outputs for linear in layer.linears))),
         logits=_zeros(MAX_STEP_DRAWS, round_up(model.vocab_size, STRIP)),
         scratch=_attention.Scratch(
-            queries=_zeros(members, queries, head_dim, dtype=floats),
+            queries=_zeros(members, -(-head_dim // GROUP), queries, GROUP, dtype=floats),
             scores=_zeros(members, v.TALLEST, _attention.CHUNK + STRIP),
-            weights=_zeros(members, v.TALLEST, _attention.CHUNK + STRIP, dtype=floats),
+            weights=_zeros(members, _attention.CHUNK // GROUP, v.TALLEST, GROUP, dtype=floats),
             sums=_zeros(members, queries, head_dim),
             totals=_zeros(members, queries, v.LANES),
             tops=_zeros(members, round_up(queries, STRIP)),

@@ -53,12 +53,11 @@ HEADER = np.dtype(
     [
         ("norm_epsilon", np.float64),
         *_integers("hidden_size mlp_size num_heads num_kv_heads head_dim num_layers"),
-        *_integers("head_words block_words"),
+        *_integers("vocab_size head_words block_words num_blocks"),
         *_integers("pool left blocks"),  # Addresses.
         *_integers("num_spans num_draws num_live num_runs"),
     ]
 )
-SPAN = np.dtype(_integers("start num_rows num_draws first_block"))
 ROW = np.dtype(_integers("token position span first_block is_last draw"))  # A draw's index, or -1.
 
 
@@ -85,53 +84,66 @@ class State(NamedTuple):
     scratch: _attention.Scratch
 
 
-def take_part(
-    state: State, member: int, spans: Any, tokens: Words, blocks: Words, left: Any
-) -> None:
-    """Run a step as member 0; or, as another member, help with steps until the team closes."""
+def take_part(state: State, member: int, step: Any) -> bool:
+    """Run a step as member 0; or, as another member, help with steps until the team closes.
+
+    Returns False, having computed nothing, if the step would take a kernel out of bounds.
+    """
     board = state.board
     if member == 0:
-        _list_rows(state.header[0], state.rows, state.live, spans, tokens, blocks, left)
+        if not _list_rows(state.header[0], state.rows, state.live, len(state.logits), step):
+            return False
         _team.start_step(board)
         _advance(state, -1)
     while member == 0 or _team.wait_for_step(board, member):
-        last_phase = num_done = spins = 0
+        last_phase = num_done = tries = 0
         while _team.in_step(board):
             phase, item = _team.claim(board, member)
             if item != _team.NO_ITEM:
                 if not _all_left(state.header[0]):
                     _work(state, member, phase, item)
-                last_phase, num_done, spins = phase, num_done + 1, 0
+                last_phase, num_done, tries = phase, num_done + 1, 0
             elif num_done:
                 if _team.report(board, num_done):
                     _advance(state, last_phase)
                 num_done = 0
             else:
-                _team.idle(spins)
-                spins += 1
+                _team.idle(tries)
+                tries += 1
         if member == 0:
-            return
+            break
+    return True
 
 
 @kernel
-def _list_rows(
-    header: Any, rows: Any, live: Any, spans: Any, tokens: Words, blocks: Words, left: Any
-) -> None:
-    header.left, header.blocks, header.num_spans = left.ctypes.data, blocks.ctypes.data, len(spans)
-    header.num_live = header.num_draws = index = 0
-    for number, span in enumerate(spans):
-        for i in range(span.num_rows):
+def _list_rows(header: Any, rows: Any, live: Any, max_draws: int, step: Any) -> bool:
+    spans, tokens, blocks, left = step  # Four numbers for each span; the others' lists, joined.
+    if len(tokens) > len(rows) or len(spans) != 4 * len(left):
+        return False
+    for block in blocks:
+        if not 0 <= block < header.num_blocks:
+            return False
+    header.left, header.blocks, header.num_spans = v.address(left), v.address(blocks), len(left)
+    header.num_live = header.num_draws = index = first_block = 0
+    for span in range(len(left)):
+        start, end = spans[4 * span], spans[4 * span + 1]
+        num_draws, num_blocks = spans[4 * span + 2], spans[4 * span + 3]
+        if not 0 <= start <= end - num_draws <= end <= num_blocks * BLOCK_TOKENS:
+            return False
+        is_live = not left[span]
+        for position in range(start, end):
             row = rows[index]
-            row.token, row.position = tokens[index], span.start + i
-            row.span, row.first_block = number, span.first_block
-            row.is_last, row.draw = i == span.num_rows - 1, -1
-            if i >= span.num_rows - span.num_draws:
-                row.draw = header.num_draws
-                header.num_draws += 1
-            if not left[number]:
-                live[header.num_live] = index
-                header.num_live += 1
+            row.token, row.position, row.is_last = tokens[index], position, position == end - 1
+            row.span, row.first_block = span, first_block
+            row.draw = header.num_draws if position >= end - num_draws else -1
+            if not 0 <= row.token < header.vocab_size or row.draw == max_draws:
+                return False
+            header.num_draws += row.draw >= 0
+            live[header.num_live] = index
+            header.num_live += is_live
             index += 1
+        first_block += num_blocks
+    return True
 
 
 @inline

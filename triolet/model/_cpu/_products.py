@@ -17,15 +17,15 @@ from numpy.typing import NDArray
 
 from triolet.model import _vector as v
 from triolet.model._jit import inline, kernel
-from triolet.model._vector import LANES
+from triolet.model._vector import GROUP, LANES
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.int32]
 
-GROUP = 64  # Inputs that share an int8 scale. Inputs are padded to whole groups in any format.
 STRIP = 2 * LANES  # The outputs of one work item.
 _BAND = 64  # The most rows of one work item, whose inputs should stay in the L2 cache.
 _GROUP_LINES = GROUP // 4
+_NEAR = 16 * LANES  # How many words ahead to fetch, when a tile goes as fast as memory does.
 
 PRODUCT = np.dtype([(name, np.int64) for name in ("start", "outputs", "inputs", "lines", "bias")])
 """Where a weight's first word is, its padded shape, a panel's lines, and where its bias is."""
@@ -33,7 +33,7 @@ NO_BIAS = -1
 
 
 class Inputs(NamedTuple):
-    values: NDArray[Any]  # [rows, inputs]
+    values: NDArray[Any]  # [groups, rows, GROUP]
     scales: Floats  # [rows, groups], for int8 only.
     offsets: Words  # [rows, groups]: what cancels the zero point of int8 weights.
 
@@ -45,7 +45,9 @@ def panel_lines(inputs: int, quantized: bool) -> int:
 @inline
 def _column(product: Any, output: int) -> int:
     """Where an output's first word is. Its others follow at steps of a line."""
-    return int(product.start + output // LANES * product.lines * LANES + output % LANES)
+    strip, lane = divmod(output, STRIP)
+    panel = strip + lane // LANES * (product.outputs // STRIP)
+    return int(product.start + panel * product.lines * LANES + lane % LANES)
 
 
 @kernel
@@ -58,7 +60,23 @@ def _pack_bfloat16(_: Inputs, weights: Words, column: int, row: Floats) -> None:
 
 
 @kernel
+def _blend(row: Floats, size: int) -> None:
+    """Multiply each group by a Hadamard matrix. Doing so twice multiplies it by `GROUP`.
+
+    This keeps dot products, and spreads over its group an outlier that would set the scale.
+    """
+    for i in range(0, size, GROUP):
+        a, b = v.hadamard(v.load(row, i)), v.hadamard(v.load(row, i + LANES))
+        c, d = v.hadamard(v.load(row, i + 2 * LANES)), v.hadamard(v.load(row, i + 3 * LANES))
+        v.store(row, i, (a + b) + (c + d))
+        v.store(row, i + LANES, (a - b) + (c - d))
+        v.store(row, i + 2 * LANES, (a + b) - (c + d))
+        v.store(row, i + 3 * LANES, (a - b) - (c - d))
+
+
+@kernel
 def _pack_int8(_: Inputs, weights: Words, column: int, row: Floats) -> None:
+    _blend(row, len(row))
     quads = row.view(np.int32)
     for group in range(len(row) // GROUP):
         start, top = group * GROUP, v.splat(1e-30)
@@ -70,7 +88,7 @@ def _pack_int8(_: Inputs, weights: Words, column: int, row: Floats) -> None:
             v.store(row.view(np.int8), i, level + v.splat(v.ZERO_POINT))
         for line in range(_GROUP_LINES):
             weights[column + line * LANES] = quads[group * _GROUP_LINES + line]
-        weights.view(np.float32)[column + _GROUP_LINES * LANES] = scale
+        weights.view(np.float32)[column + _GROUP_LINES * LANES] = scale / GROUP
         column += (_GROUP_LINES + 1) * LANES
 
 
@@ -98,6 +116,7 @@ def _unpack_int8(_: Inputs, weights: Words, column: int, row: Floats) -> None:
         level = weights[group + i % GROUP // 4 * LANES] >> 8 * (i % 4)
         scale = weights.view(np.float32)[group + _GROUP_LINES * LANES]
         row[i] = np.int8(level - v.ZERO_POINT) * scale
+    _blend(row, len(row))
 
 
 _unpack_row = v.by_format(_unpack_bfloat16, _unpack_int8)
@@ -112,22 +131,20 @@ def unpack(x: Inputs, weights: Words, product: Any, output: int, row: Floats) ->
 @kernel
 def _encode_float(x: Inputs, row: int, source: Floats, size: int) -> None:
     for i in range(0, size, LANES):
-        v.store(x.values, (row, i), v.load(source, i))
+        v.store(x.values, (i // GROUP, row, i % GROUP), v.load(source, i))
 
 
 @kernel
 def _encode_int8(x: Inputs, row: int, source: Floats, size: int) -> None:
+    _blend(source, size)
     for group in range(size // GROUP):
-        # AVX2 adds neighbouring products in 16 bits, so a pair's sum must fit the range too.
         start, top, total = group * GROUP, v.splat(1e-30), v.splat(0)
         for i in range(start, start + GROUP, LANES):
-            values = v.load(source, i)
-            pairs = values + v.swap_neighbours(values)
-            top = v.maximum(top, v.maximum(v.magnitude(values), v.magnitude(pairs)))
-        scale = v.lane_max(top) / np.float32(127)
+            top = v.maximum(top, v.int8_reach(v.load(source, i)))
+        scale = v.lane_max(top) / np.float32(v.INT8_LIMIT)
         for i in range(start, start + GROUP, LANES):
             level = v.rounded(v.load(source, i) * v.splat(np.float32(1) / scale))
-            v.store(x.values, (row, i), level)
+            v.store(x.values, (group, row, i - start), level)
             total += level
         x.scales[row, group] = scale + 0 * v.lane_sum(total)  # NaN must not be lost in rounding.
         x.offsets[row, group] = -v.ZERO_POINT * v.lane_sum(total)
@@ -138,7 +155,7 @@ _encode = v.by_format(_encode_float, _encode_int8)
 
 @inline
 def encode(x: Inputs, row: int, source: Floats, size: int) -> None:
-    """Make ``source[:size]`` a row of the next product's inputs. Its padding is overwritten."""
+    """Make ``source[:size]`` a row of the next product's inputs. The source is overwritten."""
     padded = (size + GROUP - 1) // GROUP * GROUP
     for i in range(size, padded):
         source[i] = 0
@@ -147,34 +164,36 @@ def encode(x: Inputs, row: int, source: Floats, size: int) -> None:
 
 @v.for_any_rows(v.TALLEST)
 def _float_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
-    row, column, start, lines, ahead, pace = job
-    size = lines * LANES
+    row, column, start, gap, lines, ahead, pace = job
     for panel in range(0, 2, v.num_panels(zeros)):
-        total, here, coming = zeros, start + panel * size, ahead + panel * size
-        for line in range(lines):
-            v.prefetch(weights, (coming, coming + size), total)
-            total = v.multiply_add(weights, (here, here + size), x.values, (row, 2 * line), total)
-            here += LANES
-            coming += pace
+        total, here, coming = zeros, start + panel * gap, ahead + panel * gap
+        for group in range(lines // (GROUP // 2)):
+            for i in range(0, GROUP, 2):
+                v.prefetch(weights, (coming, coming + gap), total)
+                total = v.multiply_add(
+                    weights, (here, here + gap), x.values, (group, row, i), total
+                )
+                here += LANES
+                coming += pace
         v.store_tile(out, (row, column + panel * LANES), total)
 
 
 @v.for_any_rows(v.TALLEST_INT8)
 def _int8_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
-    row, column, start, lines, ahead, pace = job
-    size = lines * LANES
+    row, column, start, gap, lines, ahead, pace = job
     for panel in range(0, 2, v.num_panels(zeros)):
-        total, here, coming = zeros, start + panel * size, ahead + panel * size
+        total, here, coming = zeros, start + panel * gap, ahead + panel * gap
         for group in range(lines // (_GROUP_LINES + 1)):
             exact = v.fill_rows(x.offsets, (row, group), zeros)
-            for line in range(_GROUP_LINES):
-                v.prefetch(weights, (coming, coming + size), total)
-                place = row, group * GROUP + 4 * line
-                exact = v.multiply_add(weights, (here, here + size), x.values, place, exact)
-                here += LANES
-                coming += pace
-            v.prefetch(weights, (coming, coming + size), total)
-            total = v.scale_add(weights, (here, here + size), x.scales, (row, group), exact, total)
+            for line in range(0, _GROUP_LINES, v.INT8_LINES):
+                for _ in range(v.INT8_LINES):
+                    v.prefetch(weights, (coming, coming + gap), total)
+                    coming += pace
+                place = group, row, 4 * line
+                exact = v.multiply_add_int8(weights, (here, here + gap), x.values, place, exact)
+                here += v.INT8_LINES * LANES
+            v.prefetch(weights, (coming, coming + gap), total)
+            total = v.scale_add(weights, (here, here + gap), x.scales, (row, group), exact, total)
             here += LANES
             coming += pace
         v.store_tile(out, (row, column + panel * LANES), total)
@@ -188,11 +207,12 @@ def _strip_of(tile: Any, tallest: int) -> Any:
         # Only the first tile would wait for memory. So all of them fetch a part of the next
         # strip, and memory is busy for as long as the arithmetic is.
         num_tiles = (end - first + tallest - 1) // tallest
-        start, pace = _column(product, column), (LANES + num_tiles - 1) // num_tiles
+        start, lines = _column(product, column), product.lines
+        gap, pace = lines * product.outputs // 2, (LANES + num_tiles - 1) // num_tiles
         for i in range(num_tiles):
             row, rows = share(first, end, i, num_tiles)
-            ahead = start + product.lines * (STRIP + i * pace)
-            tile(rows, x, weights, out, (row, column, start, product.lines, ahead, pace))
+            ahead = start + (lines * (LANES + i * pace) if num_tiles > 1 else _NEAR)
+            tile(rows, x, weights, out, (row, column, start, gap, lines, ahead, pace))
 
     return multiply_strip
 

@@ -27,13 +27,14 @@ _UNFINISHED, _STATUS = -2, -1
 _ROW_WORDS = 16  # Two cache lines, since CPUs fetch them in pairs.
 _BITS = 24
 _MASK = (1 << _BITS) - 1
-_SPINS = 2000
+_SPINS, _YIELDS, _NAP_MICROSECONDS = 200, 200, 50
 NO_ITEM = -1
 
 _read, _write = (
     types.ExternalFunction(name, types.intp(types.intc, types.uintp, types.intp))
     for name in ("read", "write")
 )
+_sched_yield = types.ExternalFunction("sched_yield", types.intc())
 _usleep = types.ExternalFunction("usleep", types.intc(types.intc))
 
 
@@ -45,7 +46,7 @@ class Team:
         self._helpers: list[threading.Thread] = []
         self._pipe: tuple[int, ...] = ()
 
-    def start(self, work: Callable[[int], None]) -> None:
+    def start(self, work: Callable[[int], object]) -> None:
         """Run ``work(member)`` in each helper's thread; it must loop on `wait_for_step`."""
         self.board[_STATUS, 1:3] = self._pipe = os.pipe()
         for member in range(1, len(self.board) - 2):
@@ -119,9 +120,11 @@ def report(board: Board, num_done: int) -> bool:
 
 
 @inline
-def idle(spins: int) -> None:
-    """Pass a moment, after finding nothing to claim *spins* times in a row."""
-    if spins < _SPINS:
+def idle(tries: int) -> None:
+    """Pass a moment, after finding nothing to claim so many times in a row."""
+    if tries < _SPINS:
         pause()
-    else:  # The item's owner has probably lost its core. An idle core invites it over.
-        _usleep(20)
+    elif tries < _SPINS + _YIELDS:  # The member that holds the last item may need this core.
+        _sched_yield()
+    else:  # Or it has lost its own to another program. An idle core invites it over.
+        _usleep(_NAP_MICROSECONDS)

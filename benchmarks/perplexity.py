@@ -1,0 +1,66 @@
+"""Compare the back ends' perplexity on a text, by default Python's own reference manual.
+
+python -m benchmarks.perplexity [MODEL] [--text FILE] [--windows 8]
+"""
+
+import argparse
+import math
+from array import array
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet.model._checkpoint import Checkpoint, open_checkpoint
+from triolet.model._load import Compute, LoadedModel, load_model
+
+WINDOW = 512
+MANUAL = " ".join("\n".join(topics.values()).split())
+
+
+def cut_windows(checkpoint: Checkpoint, text: str, count: int) -> list[list[int]]:
+    """Up to *count* passages, from places spread evenly over the text."""
+    ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+    starts = range(0, len(ids) - 1, max(WINDOW, len(ids) // count))
+    return [ids[start : start + WINDOW] for start in starts[:count]]
+
+
+def perplexity(model: LoadedModel, windows: list[list[int]]) -> float:
+    blocks, losses = array("i", range(WINDOW // BLOCK_TOKENS)), []
+    model.allocate(len(blocks))
+    for ids in windows:
+        for start in range(0, len(ids) - 1, model.max_step_draws):
+            end = min(start + model.max_step_draws, len(ids) - 1)
+            span = Span(array("i", ids[:end]), start, blocks, end, end - start, Sampling())
+            logits = model.logits(Step((span,), bytearray(1)))
+            logits -= logits.max(axis=1, keepdims=True)
+            actual = logits[np.arange(end - start), ids[start + 1 : end + 1]]
+            losses += (np.log(np.exp(logits).sum(axis=1)) - actual).tolist()
+    return math.exp(np.mean(losses))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
+    args = parser.parse_args()
+    checkpoint = open_checkpoint(args.model)
+    windows = cut_windows(checkpoint, args.text.read_text() if args.text else MANUAL, args.windows)
+    reference = None
+    for compute in (
+        Compute(backend="torch", dtype="float32"),
+        Compute(backend="cpu"),
+        Compute(backend="cpu", quantize="int8"),
+    ):
+        model = load_model(checkpoint, compute, lambda: None)
+        value = perplexity(model, windows)
+        model.close()
+        reference = reference or value
+        print(f"{model.description:40} {value:8.3f} {value / reference - 1:+8.2%}")
+
+
+if __name__ == "__main__":
+    main()

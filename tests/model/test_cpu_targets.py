@@ -1,0 +1,89 @@
+"""The cpu back end's code for CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from triolet.model import _jit, _vector
+from triolet.model._cpu import _probe
+
+RUN_TESTS = """
+import sys, numpy, pytest
+from triolet.model import _jit
+{setup}
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "-k", "{tests}", "tests/model/test_cpu.py"]))
+"""
+
+# AVX-512's tiles and its bfloat16 inputs, with plain arithmetic in place of its instructions.
+WIDE_TILES = """
+_jit.CPU_FEATURES.add("avx512f")
+from triolet.model import _vector
+_jit.CPU_FEATURES -= _vector.DOT_FEATURES
+_vector.float_input_type = lambda: numpy.uint16
+"""
+
+OLDER_CPU = {
+    "x86_64": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma"}
+}.get(platform.machine(), {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+neon"})
+
+
+def test_the_kernels_pass_their_tests_with_other_tiles_and_for_an_older_cpu():
+    def run(setup, tests, environment):
+        return subprocess.run(
+            [sys.executable, "-c", RUN_TESTS.format(setup=setup, tests=tests)],
+            env=os.environ | environment,
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+        )
+
+    runs = [(WIDE_TILES, "", {}), ("", "", OLDER_CPU)]
+    with ThreadPoolExecutor(len(runs)) as pool:  # Most of their time is compiling, on one core.
+        for result in pool.map(lambda arguments: run(*arguments), runs):
+            assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "feature", "dot", "instruction", "count"),
+    [
+        ("x86_64", "znver4", "avx512bf16", "_dot_bfloat16", "vdpbf16ps", 1),
+        ("x86_64", "znver4", "avx512vnni", "_dot_int8", "vpdpbusd", 1),
+        ("x86_64", "alderlake", "avxvnni", "_dot_int8", "vpdpbusd", 2),
+        ("x86_64", "haswell", "avx2", "_dot_int8", "vpmaddubsw", 2),
+        ("aarch64", "neoverse-n1", "dotprod", "_dot_int8", "sdot", 4),
+    ],
+)
+def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, count, monkeypatch):
+    monkeypatch.setattr(_vector, "CPU_FEATURES", {feature})
+    total = _vector._FLOATS if dot == "_dot_bfloat16" else _vector._WORDS
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(total, [total, *[_vector._WORDS] * 2]), "dot")
+    builder = ir.IRBuilder(function.append_basic_block())
+    first, *operands = function.args
+    if dot == "_dot_int8":
+        operands = [[operand] for operand in operands]
+    builder.ret(getattr(_vector, dot)(_vector._Emitter(None, builder, (), ()), first, *operands))
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
+    assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) == count
+
+
+def test_dot_products_pass_the_check_at_start_up():
+    assert _probe._bfloat16_is_right()
+    assert _probe._int8_is_right()
+
+
+def test_a_wrong_dot_product_is_given_up(monkeypatch, caplog):
+    monkeypatch.setattr(_jit, "CPU_FEATURES", {"sse2", "avx512vnni"})
+    monkeypatch.setattr(_probe, "_run", lambda *_: np.zeros(16, np.float32))
+    _probe.check_dot_products(quantized=True)
+    assert {"sse2"} == _jit.CPU_FEATURES
+    assert "slower kernels" in caplog.text
