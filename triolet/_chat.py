@@ -106,7 +106,12 @@ class _Session:
 
 async def _print(stream: Stream) -> None:
     try:
+        was_reasoning = False
         async for chunk in stream:
+            ending = "\n\n" if chunk.text and (was_reasoning or chunk.reasoning) else ""
+            if note := chunk.reasoning + ending:
+                click.secho(_printable(note), dim=True, err=True, nl=False)
+            was_reasoning = bool(note) and not ending
             print(_printable(chunk.text), end="", flush=True)
     finally:
         print(flush=True)

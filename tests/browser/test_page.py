@@ -50,6 +50,24 @@ def test_html_and_script_links_stay_text(chat):
     assert chat.page.evaluate("window.ran") is None
 
 
+def test_reasoning_is_shown_apart_and_stays_text(chat):
+    usage = {
+        "prompt_tokens": 1,
+        "completion_tokens": 2,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
+    events = [("reasoning", {"text": HOSTILE}), ("message", {"text": "Yes."})]
+    body = "".join(
+        event(*each) for each in [*events, ("done", {"finish_reason": "stop", "usage": usage})]
+    )
+    chat.page.route(
+        "**/streams/*", lambda route: route.fulfill(content_type="text/event-stream", body=body)
+    )
+    chat.ask("Hi")
+    expect(chat.turn.locator(".reasoning p")).to_have_text(HOSTILE)
+    expect(chat.reply).to_have_text("Yes.")
+
+
 def test_the_policy_refuses_html_from_a_string(real_server, browser):
     with browser.new_context() as context:
         page = context.new_page()

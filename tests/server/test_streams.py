@@ -49,6 +49,13 @@ async def test_reconnecting_gets_exactly_what_was_missed(site, caplog):
     assert url.rpartition("/")[2] not in caplog.text
 
 
+async def test_reasoning_has_events_of_its_own(site):
+    site.worker.model.script = "<think>Hm</think>So"
+    events = (await site.ask("GET", await create(site))).events
+    assert [each.get("event") for each in events] == ["reasoning"] * 2 + [None] * 2 + ["done"]
+    assert text_of(events) == "HmSo"
+
+
 async def test_a_new_get_replaces_one_that_looks_attached(site):
     url = await create(site)
     async with site.connect(encode("GET", url)) as old:

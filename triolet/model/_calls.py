@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -32,22 +33,30 @@ To use one, write a call in this form, and you will be given its result:
 {{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>"""
 
+_PROBE_CALL = {
+    "id": "probe0000",
+    "type": "function",
+    "function": {"name": "probe", "arguments": {}},
+}
+_PROBE_TOOL = {
+    "name": "probe",
+    "description": "A probe's description.",
+    "parameters": {"type": "object", "properties": {}},
+}
+PROBE = Chat(
+    messages=[
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+        {"role": "tool", "content": "Done", "tool_call_id": _PROBE_CALL["id"]},
+    ],
+    tools=[{"type": "function", "function": _PROBE_TOOL}],
+)
+
 
 def find_format(render: Callable[[Chat], str]) -> CallFormat | None:
     """Have a template write out a call. None, if it drops tools or has a format of its own."""
-    call = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
-    schema = {"type": "object", "properties": {}}
-    tool = {"name": "probe", "description": "A probe's description.", "parameters": schema}
-    chat = Chat(
-        messages=[
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Done", "tool_call_id": call["id"]},
-        ],
-        tools=[{"type": "function", "function": tool}],
-    )
     try:
-        text = render(chat)
+        text = render(PROBE)
     except InvalidRequestError:
         return None
     if "s description." not in text:
@@ -57,6 +66,42 @@ def find_format(render: Callable[[Chat], str]) -> CallFormat | None:
         if is_marked and f'{{"name": "probe", "{each.arguments_key}": {{}}' in text:
             return each
     return None
+
+
+def fit_calls(chat: Chat, call_format: CallFormat) -> Chat:
+    """Clients send histories from other models, which these two families' templates refuse."""
+    messages = [dict(message) for message in chat.messages]
+    if call_format is MISTRAL:
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in calls]
+            elif message["role"] == "tool":
+                message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+    elif call_format is LLAMA:
+        messages = list(_one_call_a_turn(messages))
+    return attrs.evolve(chat, messages=messages)
+
+
+def _short_id(call_id: str) -> str:
+    if len(call_id) == 9 and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+
+def _one_call_a_turn(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Each call goes right before its result, by id or else in order."""
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [each["tool_calls"][0]["id"] for each in waiting]
+            answered = message.get("tool_call_id")
+            yield waiting.pop(ids.index(answered) if answered in ids else 0)
+        elif message["role"] != "tool":
+            yield from waiting
+            waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+        if message["role"] == "tool" or not waiting:
+            yield message
+    yield from waiting
 
 
 def spell_out_tools(chat: Chat) -> Chat:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,8 +15,8 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import Chat
-from triolet.model._calls import HERMES, find_format, spell_out_tools
+from triolet._protocol import Chat, Message
+from triolet.model._calls import HERMES, PROBE, find_format, fit_calls, spell_out_tools
 
 _END = "\ud801"  # A surrogate, which is in no valid text.
 
@@ -44,11 +44,18 @@ class ChatTemplate:
         native = find_format(self._render)
         self._has_tools = native is not None
         self.call_format = native or HERMES
+        # Mistral's puts it before the last message, and only if that is the user's.
+        self._has_system = self._shows_system(PROBE.messages[:1])
+        self._has_system_always = self._shows_system(
+            PROBE.messages if native else PROBE.messages[:1]
+        )
         self.thinks = "</think>" in source
 
     def render(self, chat: Chat) -> str:
-        if not self._has_tools:
-            chat = spell_out_tools(chat)
+        chat = fit_calls(chat, self.call_format) if self._has_tools else spell_out_tools(chat)
+        ends_with_user = chat.messages[-1]["role"] == "user"
+        if not (self._has_system if ends_with_user else self._has_system_always):
+            chat = _without_system(chat)
         if not chat.continues:
             return self._render(chat)
         *earlier, last = chat.messages
@@ -57,6 +64,13 @@ class ChatTemplate:
         if not found:
             raise InvalidRequestError("the chat template drops the message to continue", "messages")
         return text
+
+    def _shows_system(self, rest: Sequence[Message]) -> bool:
+        messages = [{"role": "system", "content": "A probe."}, *rest]
+        try:
+            return "A probe." in self._render(Chat(messages=messages))
+        except InvalidRequestError:
+            return False
 
     def _render(self, chat: Chat) -> str:
         variables = {
@@ -100,6 +114,15 @@ def load_template(
         if name.endswith("_token") and isinstance(value, str | dict)
     }
     return ChatTemplate(source, special_tokens)
+
+
+def _without_system(chat: Chat) -> Chat:
+    """For a template that refuses or drops it, the system message opens the user's first."""
+    first, *rest = chat.messages
+    if first["role"] != "system" or not rest or rest[0]["role"] != "user":
+        return chat
+    joined = {**rest[0], "content": f"{first['content']}\n\n{rest[0]['content']}"}
+    return attrs.evolve(chat, messages=[joined, *rest[1:]])
 
 
 def _read(file: Path) -> str:

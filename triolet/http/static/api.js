@@ -27,7 +27,7 @@ export async function call(path, { body, ...options } = {}) {
 }
 
 /** Stream the reply to a chat `body`, and return the data of its `done` event. Aborting stops it. */
-export async function streamReply(body, { signal, onText, onConnection }) {
+export async function streamReply(body, { signal, onText, onReasoning, onConnection }) {
   const { id } = await call("streams", { method: "POST", body, signal });
   signal.throwIfAborted();
   const source = new EventSource(`streams/${id}`);
@@ -43,6 +43,7 @@ export async function streamReply(body, { signal, onText, onConnection }) {
     signal.addEventListener("abort", abort);
     source.addEventListener("open", () => onConnection(true));
     source.addEventListener("message", ({ data }) => onText(JSON.parse(data).text));
+    source.addEventListener("reasoning", ({ data }) => onReasoning(JSON.parse(data).text));
     source.addEventListener("done", ({ data }) => settle(resolve, JSON.parse(data)));
     source.addEventListener("failed", ({ data }) => {
       const { message, code } = JSON.parse(data).error;

@@ -30,6 +30,7 @@ export class Chat {
       const { finish_reason, usage } = await streamReply(body, {
         signal,
         onText: (text) => turn.add(text),
+        onReasoning: (text) => turn.addReasoning(text),
         onConnection: (connected) => turn.setConnected(connected),
       });
       turn.end(finish_reason, usage);

@@ -24,6 +24,16 @@ export class Turn {
 
   add(text) {
     this.reply += text;
+    this.#arrived();
+  }
+
+  addReasoning(text) {
+    this.#part("reasoning").hidden = false;
+    this.#part("reasoning p").append(text);
+    this.#arrived();
+  }
+
+  #arrived() {
     this.#numEvents++;
     this.#times.last = performance.now();
     this.#times.first ??= this.#times.last;
@@ -32,7 +42,7 @@ export class Turn {
   }
 
   setConnected(connected) {
-    this.#show(!connected ? "reconnecting" : this.reply ? "streaming" : "waiting");
+    this.#show(!connected ? "reconnecting" : this.#numEvents ? "streaming" : "waiting");
   }
 
   end(reason, usage) {
@@ -57,7 +67,7 @@ export class Turn {
 
   /** Only the final event has counts. Until then an event stands for a token, as nearly all do. */
   #measures(usage) {
-    if (!this.reply) return [];
+    if (!this.#numEvents) return [];
     const { start, first, last } = this.#times;
     const numTokens = usage?.completion_tokens ?? this.#numEvents;
     const cameAtOnce = last - first < 50;

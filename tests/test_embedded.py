@@ -1,0 +1,88 @@
+"""The real model in a Trio program."""
+
+import json
+import random
+import threading
+
+import attrs
+import trio
+
+import triolet
+from tests.checkpoints import REAL_MODEL
+from triolet.runtime import _grammars
+
+COPY = "Repeat this text: " + "The quick brown fox jumps over the lazy dog near the river. " * 3
+
+
+async def test_a_reply_is_the_same_alone_in_company_preempted_drafted_and_cached(monkeypatch):
+    """To the last bit of every token's log-probability."""
+    rng = random.Random(0)
+    prompts = [COPY, *(rng.choices(range(300, 3000), k=size) for size in (1, 17, 40, 90, 90))]
+    replies = [[] for _ in prompts]
+
+    async def ask(runtime, number, **options):
+        sampling = {"seed": number, "temperature": number % 2, "repetition_penalty": 1 + number / 9}
+        reply = await runtime.generate(
+            prompts[number], max_tokens=48, ignore_eos=True, logprobs=2, **sampling, **options
+        )
+        replies[number].append(list(reply.logprobs))
+        return reply
+
+    async with triolet.open_runtime(REAL_MODEL, no_speculate=True, cache_size=0) as runtime:
+        for number in range(len(prompts)):
+            await ask(runtime, number)
+
+    divide, preempt = triolet.runtime._budget.divide, triolet.runtime._scheduler.Scheduler._preempt
+    num_lost = []
+
+    def small_pool(*args, **kwargs):
+        return attrs.evolve(divide(*args, **kwargs), num_blocks=20)
+
+    def counting(self, sequence, now):
+        num_lost.append(sequence.num_computed)
+        preempt(self, sequence, now)
+
+    monkeypatch.setattr("triolet.runtime._budget.divide", small_pool)
+    monkeypatch.setattr("triolet.runtime._scheduler.Scheduler._preempt", counting)
+    async with triolet.open_runtime(REAL_MODEL) as runtime:
+        async with trio.open_nursery() as nursery:
+            for number in range(len(prompts)):
+                nursery.start_soon(ask, runtime, number)
+        await ask(runtime, 0)
+        assert (await ask(runtime, 0)).usage.cached_tokens > 0
+        assert runtime.statistics().tokens.accepted > 0
+    assert any(num_lost)
+    for alone, *others in replies:
+        assert others == [alone] * len(others)
+
+
+async def test_constraints_and_tools(monkeypatch):
+    question = [{"role": "user", "content": "Add 2 and 3."}]
+    numbers = {"properties": {"a": {"enum": [2]}, "b": {"enum": [3]}}, "required": ["a", "b"]}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": numbers}}]
+    async with triolet.open_runtime(REAL_MODEL) as runtime:
+        reply = await runtime.generate(question, tools=tools, tool_choice="required", temperature=0)
+        assert json.loads(reply.tool_calls[0].arguments) == {"a": 2, "b": 3}
+
+        options = {"regex": "([a-z ]{0,9}a[a-z ]{7})+", "seed": 1, "max_tokens": 40}
+        roomy = await runtime.generate(question, **options)
+        compiled, compile_ = [], _grammars._compile
+        monkeypatch.setattr(_grammars, "STATE_LIMITS", [int(64 * 1.2**n) for n in range(40)])
+        monkeypatch.setattr(_grammars, "_compile", lambda *a: compiled.append(a[3]) or compile_(*a))
+        assert (await runtime.generate(question, **options)).text == roomy.text
+        assert any(compiled)  # It ran out of states in the middle of the reply.
+        assert runtime.statistics().memory.reserved_bytes == 0
+
+
+async def test_closing_or_cancelling_the_load_leaves_no_thread(tiny_checkpoint):
+    def ours():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("triolet")]
+
+    before = ours()
+    async with triolet.open_runtime(tiny_checkpoint):
+        assert len(ours()) > len(before)
+    with trio.move_on_after(0.01) as scope:
+        async with triolet.open_runtime(tiny_checkpoint):
+            pass
+    assert scope.cancelled_caught
+    assert ours() == before
