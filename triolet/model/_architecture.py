@@ -1,16 +1,11 @@
-"""What a checkpoint's ``config.json`` says of the model, in terms that all back ends share."""
+"""A model in the terms that all back ends share. `_families` reads it from a ``config.json``."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Literal
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
-
-from triolet._errors import StartupError
 
 
 @attrs.frozen
@@ -27,8 +22,16 @@ class Linear:
 
 
 @attrs.frozen
+class Rope:
+    """With n frequencies, it turns a head's dimensions i and n + i, and leaves those from 2n on."""
+
+    frequencies: tuple[float, ...] = ()  # Radians a position.
+    scale: float = 1.0  # Of the turned dimensions.
+
+
+@attrs.frozen(kw_only=True)
 class Layer:
-    """Where a decoder layer's weights are in the checkpoint."""
+    """Where a decoder layer's weights are in the checkpoint, and how it attends."""
 
     attention_norm: str
     qkv: Linear
@@ -36,6 +39,12 @@ class Layer:
     mlp_norm: str
     gate_up: Linear
     down: Linear
+    rope: Rope
+    window: int | None = None  # How many positions a token sees, its own included.
+    head_norms: tuple[str, str] | None = None  # Of each query and key head, before RoPE.
+    post_norms: tuple[str, str] | None = (
+        None  # Of attention's and the MLP's results, before adding.
+    )
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -54,7 +63,10 @@ class Architecture:
     num_kv_heads: int
     head_dim: int
     norm_epsilon: float
-    rope_frequencies: tuple[float, ...]  # Radians a position, for each pair of dimensions.
+    norm_offset: float  # Added to every norm's stored weight.
+    activation: Literal["silu", "gelu"]  # GELU is the tanh approximation.
+    attention_scale: float
+    embedding_scale: float
     embedding: Linear  # Read by rows, not multiplied.
     layers: tuple[Layer, ...]
     final_norm: str
@@ -66,8 +78,21 @@ class Architecture:
         return *(linear for layer in self.layers for linear in layer.linears), self.head
 
     @property
+    def rope_frequencies(self) -> tuple[float, ...]:
+        return self.layers[0].rope.frequencies
+
+    @property
+    def norm_sizes(self) -> dict[str, int]:
+        """Every norm's weight, with its length."""
+        sizes = dict.fromkeys(self.norms, self.hidden_size)
+        for layer in self.layers:
+            sizes |= dict.fromkeys(layer.post_norms or (), self.hidden_size)
+            sizes |= dict.fromkeys(layer.head_norms or (), self.head_dim)
+        return sizes
+
+    @property
     def norms(self) -> tuple[str, ...]:
-        """The weights of a step's norms, in order."""
+        """The weights of the norms before a step's matrix products, in order."""
         pairs = ((layer.attention_norm, layer.mlp_norm) for layer in self.layers)
         return *(name for pair in pairs for name in pair), self.final_norm
 
@@ -84,101 +109,5 @@ class Architecture:
                 yield f"{module}.weight", (outputs, linear.inputs)
                 if linear.bias:
                     yield f"{module}.bias", (outputs,)
-        for name in self.norms:
-            yield name, (self.hidden_size,)
-
-
-def describe(config: Mapping[str, Any]) -> Architecture:
-    """Read a ``config.json``.
-
-    Raises:
-        StartupError: If it describes a model that no back end would compute correctly.
-    """
-    family = config.get("model_type")
-    if family != "llama":
-        raise StartupError(
-            f"the architecture {family!r} is not supported; choose a model whose config.json has "
-            'the model_type "llama"'
-        )
-    if config.get("quantization_config"):
-        raise StartupError(
-            "the checkpoint is already quantized; use the original one, with --quantize int8 "
-            "to make it smaller"
-        )
-    if (activation := config.get("hidden_act", "silu")) != "silu":
-        raise StartupError(f"the activation {activation!r} is not supported; choose another model")
-    try:
-        return _describe_llama(config)
-    except KeyError as error:
-        raise StartupError(f"config.json lacks {error}; restore the model's own file") from None
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise StartupError(f"config.json is wrong: {error}; restore the model's own file") from None
-
-
-def _describe_llama(config: Mapping[str, Any]) -> Architecture:
-    def count(key: str, default: int | None = None) -> int:
-        value = config[key] if default is None else config.get(key) or default
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{key} is {value!r}, not a positive integer")
-        return value
-
-    vocab, hidden, mlp = count("vocab_size"), count("hidden_size"), count("intermediate_size")
-    heads = count("num_attention_heads")
-    kv_heads, head_dim = count("num_key_value_heads", heads), count("head_dim", hidden // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise ValueError(f"{heads} heads of size {head_dim} can't share {kv_heads} rotary KV heads")
-    queries, keys = heads * head_dim, kv_heads * head_dim
-
-    def layer(prefix: str) -> Layer:
-        def attention(inputs: int, **outputs: int) -> Linear:
-            parts = tuple((f"{prefix}.self_attn.{name}", size) for name, size in outputs.items())
-            return Linear(parts, inputs, bool(config.get("attention_bias")))
-
-        def feed_forward(inputs: int, **outputs: int) -> Linear:
-            parts = tuple((f"{prefix}.mlp.{name}", size) for name, size in outputs.items())
-            return Linear(parts, inputs, bool(config.get("mlp_bias")))
-
-        return Layer(
-            attention_norm=f"{prefix}.input_layernorm.weight",
-            qkv=attention(hidden, q_proj=queries, k_proj=keys, v_proj=keys),
-            output=attention(queries, o_proj=hidden),
-            mlp_norm=f"{prefix}.post_attention_layernorm.weight",
-            gate_up=feed_forward(hidden, gate_proj=mlp, up_proj=mlp),
-            down=feed_forward(mlp, down_proj=hidden),
-        )
-
-    embedding = Linear((("model.embed_tokens", vocab),), hidden)
-    tied = config.get("tie_word_embeddings")
-    return Architecture(
-        vocab_size=vocab,
-        max_context=count("max_position_embeddings", 2048),
-        hidden_size=hidden,
-        mlp_size=mlp,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
-        rope_frequencies=tuple(_rope_frequencies(config, head_dim).tolist()),
-        embedding=embedding,
-        layers=tuple(layer(f"model.layers.{i}") for i in range(count("num_hidden_layers"))),
-        final_norm="model.norm.weight",
-        head=embedding if tied else Linear((("lm_head", vocab),), hidden),
-    )
-
-
-def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> NDArray[np.float64]:
-    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise StartupError("a partial_rotary_factor is not supported; choose another model")
-    frequencies = float(rope.get("rope_theta", 10_000)) ** -(np.arange(0, head_dim, 2) / head_dim)
-    match rope.get("rope_type") or rope.get("type") or "default":
-        case "default":
-            return frequencies
-        case "linear":
-            return frequencies / float(rope["factor"])
-        case "llama3":  # Slows the long waves, keeps the short ones, and blends those between.
-            turns = frequencies * float(rope["original_max_position_embeddings"]) / math.tau
-            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-            return frequencies * (kept + (1 - kept) / float(rope["factor"]))
-        case kind:
-            raise StartupError(f"the RoPE scaling {kind!r} is not supported; choose another model")
+        for name, size in self.norm_sizes.items():
+            yield name, (size,)

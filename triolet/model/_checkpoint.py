@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from triolet._errors import StartupError
 from triolet.model import _hub
-from triolet.model._architecture import Architecture, Linear, describe
+from triolet.model._architecture import Architecture, Linear
+from triolet.model._families import describe
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SIDE_FILES = (
@@ -75,11 +76,14 @@ class Checkpoint:
                 yield first + start, self.read(f"{module}.weight", start, start + rows)
             first += outputs
 
+    def read_norm(self, name: str) -> NDArray[np.float32]:
+        return self.read(name) + np.float32(self.architecture.norm_offset)
+
     def read_bias(self, linear: Linear) -> NDArray[np.float32]:
         return np.concatenate([self.read(f"{module}.bias") for module, _ in linear.parts])
 
 
-def open_checkpoint(name: str) -> Checkpoint:
+def open_checkpoint(name: str, max_context: int | None = None) -> Checkpoint:
     """Open a folder or a model on the hub, whose files are downloaded unless they are cached.
 
     Raises:
@@ -89,7 +93,7 @@ def open_checkpoint(name: str) -> Checkpoint:
     if not name or not os.path.isdir(folder):
         folder = _fetch(name)
     config = _read_json(folder / "config.json")
-    architecture = describe(config)
+    architecture = describe(config, max_context)
     tensors: dict[str, _Tensor] = {}
     for shard in _shards(folder):
         tensors |= _read_header(folder / shard)

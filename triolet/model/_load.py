@@ -23,6 +23,7 @@ from triolet.model._architecture import Architecture
 from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool
 from triolet.model._checkpoint import Checkpoint
 from triolet.model._sampler import Sampler
+from triolet.model._scores import Scorer, scoring_bytes
 
 _VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MIB = 1 << 20
@@ -53,7 +54,7 @@ class LoadedModel:
         self.num_blocks = 0
         self.block_bytes = backend.block_bytes
         self.weight_bytes = backend.weight_bytes
-        self.transient_bytes = backend.transient_bytes
+        self.transient_bytes = backend.transient_bytes + scoring_bytes(architecture.vocab_size)
         self.max_blocks = backend.max_blocks
         self.pool_on_host = backend.max_blocks is None
         self.description = backend.description
@@ -64,7 +65,11 @@ class LoadedModel:
         self.num_blocks = num_blocks
 
     def run(self, step: Step) -> Sequence[Sequence[int]]:
-        return self._sampler.draw(step, self._backend.forward(step))
+        logits = self._backend.forward(step)
+        scorer = Scorer(step, logits[:, : self._architecture.vocab_size])
+        draws = self._sampler.draw(step, logits)
+        scorer.finish(draws)
+        return draws
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Run a step, but return the logits of its draws: ``[draws, vocabulary]``."""

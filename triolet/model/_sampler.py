@@ -80,7 +80,7 @@ def _pack(step: Step, vocab_size: int) -> tuple[Any, ...]:
                 history += span.tokens
             if span.mask is not None:
                 shares[1] = len(masks)
-                masks += span.mask.ljust(vocab_size // 8 + 1, b"\0")
+                masks += span.mask().ljust(vocab_size // 8 + 1, b"\0")
             for token, amount in how.logit_bias:
                 biased.append(token)
                 biases.append(amount)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Span, Step
-from triolet.model._architecture import Layer, Linear
+from triolet.model._architecture import Layer, Linear, Rope
 from triolet.model._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
 from triolet.model._checkpoint import Checkpoint
 from triolet.model._pool import HostPool, round_up
@@ -39,7 +39,10 @@ class TorchBackend:
             self._weights = self._load(checkpoint, check_cancelled)
         except torch.OutOfMemoryError:
             raise StartupError(f"the model does not fit on {device}; try a smaller one") from None
-        self._frequencies = torch.tensor(model.rope_frequencies, device=self._device)
+        self._frequencies = {
+            rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self._device)
+            for rope in {layer.rope for layer in model.layers}
+        }
         width = round_up(model.vocab_size, LOGITS_MULTIPLE)
         self._logits = torch.ones(MAX_STEP_DRAWS, width, device="cpu", dtype=torch.float32)
         self._kv = torch.empty(0)  # [blocks, layers, keys or values, positions, KV heads, head_dim]
@@ -61,8 +64,8 @@ class TorchBackend:
         self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
     ) -> dict[object, Tensor]:
         weights: dict[object, Tensor] = {}
-        for name in self._model.norms:
-            weights[name] = torch.from_numpy(checkpoint.read(name)).to(self._device, self._dtype)
+        for name in self._model.norm_sizes:
+            weights[name] = torch.from_numpy(checkpoint.read_norm(name)).to(self._device)
         for linear in dict.fromkeys((self._model.embedding, *self._model.linears)):
             weight = torch.empty(
                 linear.outputs, linear.inputs, device=self._device, dtype=self._dtype
@@ -104,7 +107,8 @@ class TorchBackend:
         model = self._model
         embedding = self._weights[model.embedding]
         states = {  # Of the spans that are still here, by index: [tokens, hidden_size].
-            i: embedding[self._ids(span.tokens[span.start :])] for i, span in enumerate(step.spans)
+            i: embedding[self._ids(span.tokens[span.start :])] * model.embedding_scale
+            for i, span in enumerate(step.spans)
         }
         for number, layer in enumerate(model.layers):
             states = {i: state for i, state in states.items() if not step.left[i]}
@@ -131,42 +135,57 @@ class TorchBackend:
         qkv = qkv.view(len(x), -1, self._model.head_dim)
         pieces = torch.split(qkv, [len(span.tokens) - span.start for span in spans])
         attended = [self._attend(number, *pair) for pair in zip(spans, pieces, strict=True)]
-        x = x + self._linear(torch.cat(attended), layer.output)
+        after_attention, after_mlp = layer.post_norms or (None, None)
+        x = x + self._norm(self._linear(torch.cat(attended), layer.output), after_attention)
         gate, up = self._linear(self._norm(x, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
-        return x + self._linear(functional.silu(gate) * up, layer.down)
+        if self._model.activation == "gelu":
+            gate = functional.gelu(gate, approximate="tanh")
+        else:
+            gate = functional.silu(gate)
+        return x + self._norm(self._linear(gate * up, layer.down), after_mlp)
 
-    def _attend(self, layer: int, span: Span, qkv: Tensor) -> Tensor:
+    def _attend(self, number: int, span: Span, qkv: Tensor) -> Tensor:
         """Store one span's new keys and values, then attend over all that it has."""
-        model, kv = self._model, self._kv[:, layer]
+        model, kv = self._model, self._kv[:, number]
+        layer, window = model.layers[number], model.layers[number].window or len(span.tokens)
         positions = torch.arange(len(span.tokens), device=self._device)
         blocks, slots = self._ids(span.blocks)[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         new = positions[span.start :]
         q, k, v = torch.split(qkv, [model.num_heads, model.num_kv_heads, model.num_kv_heads], dim=1)
-        kv[blocks[new], 0, slots[new]] = self._rotate(k, new).to(self._dtype)
+        q_norm, k_norm = layer.head_norms or (None, None)
+        kv[blocks[new], 0, slots[new]] = self._rotate(self._norm(k, k_norm), new, layer.rope).to(
+            self._dtype
+        )
         kv[blocks[new], 1, slots[new]] = v
 
-        q = self._rotate(q, new) * model.head_dim**-0.5
+        q = self._rotate(self._norm(q, q_norm), new, layer.rope) * model.attention_scale
         q = q.view(len(q), model.num_kv_heads, -1, model.head_dim)  # [tokens, KV heads, group, dim]
         attended = torch.zeros_like(q)
-        log_total = torch.full_like(q[..., :1], -torch.inf)  # Of the softmax's denominator so far.
-        for page in torch.split(positions, _PAGE_TOKENS):
+        # Of the softmax's denominator so far. Finite, since a token may see nothing in a page.
+        log_total = torch.full_like(q[..., :1], -1e30)
+        for page in torch.split(positions[max(0, span.start - window + 1) :], _PAGE_TOKENS):
             k, v = kv[blocks[page], :, slots[page]].float().unbind(1)  # [page, KV heads, dim]
             scores = torch.einsum("thgd,phd->thgp", q, k)
-            scores.masked_fill_((page > new[:, None])[:, None, None], -torch.inf)
+            ages = new[:, None, None, None] - page
+            scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
             before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
             attended *= (before - log_total).exp()
             attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
         return attended.flatten(1).to(self._dtype)
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        angles = positions[:, None, None] * self._frequencies  # [tokens, 1, head_dim / 2]
-        cos, sin = angles.cos(), angles.sin()
-        a, b = x.float().chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    def _rotate(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+        angles = positions[:, None, None] * self._frequencies[rope]  # [tokens, 1, pairs]
+        cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, angles.shape[-1]
+        a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
-    def _norm(self, x: Tensor, name: str) -> Tensor:
-        normal = functional.rms_norm(x.float(), x.shape[-1:], eps=self._model.norm_epsilon)
-        return normal.to(self._dtype) * self._weights[name]
+    def _norm(self, x: Tensor, name: str | None) -> Tensor:
+        if name is None:
+            return x
+        epsilon = self._model.norm_epsilon
+        return functional.rms_norm(x.float(), x.shape[-1:], self._weights[name], epsilon).to(
+            x.dtype
+        )
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         return functional.linear(x, self._weights[linear], self._weights.get((linear, "bias")))
