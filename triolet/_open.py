@@ -35,6 +35,7 @@ def open_runtime(
     max_context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     memory_budget: str | int | None = None,
+    gpu_memory_budget: str | int | None = None,
     cache_size: str | int | None = None,
     cache_ttl: str | float | None = None,
     max_running: int | None = None,
@@ -107,6 +108,7 @@ def _load(
         threads=settings.threads,
         backend=settings.backend,
         quantize=settings.quantize,
+        gpu_memory_budget=settings.gpu_memory_budget,
     )
     tokenizer = load_tokenizer(
         checkpoint.folder,

@@ -113,7 +113,9 @@ class RuntimeSettings:
     threads: int | None = _setting(
         _integer(1, 1024), None, "N", "Compute threads. Default: the cores that it may use."
     )
-    backend: str = _setting(_choice("auto", "torch", "cpu"), "auto", "NAME", "auto, torch or cpu.")
+    backend: str = _setting(
+        _choice("auto", "torch", "cpu", "triton"), "auto", "NAME", "auto, torch, cpu or triton."
+    )
     quantize: str | None = _setting(_choice("int8"), None, "int8", "Quantize weights at load.")
     no_speculate: bool = _setting(_switch, False, "", "Turn speculation by prompt lookup off.")
     max_context: int | None = _setting(
@@ -127,6 +129,9 @@ class RuntimeSettings:
         None,
         "SIZE",
         "Ceiling on resident memory. Default: the model, and half of what is free beyond it.",
+    )
+    gpu_memory_budget: int | None = _setting(
+        parse_size, None, "SIZE", "Ceiling on device memory. Default: nine tenths of what is free."
     )
     cache_size: int | None = _setting(
         parse_size, None, "SIZE", "Ceiling on cached prefixes. Default: the whole KV pool."

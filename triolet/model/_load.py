@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import logging
 import math
 import os
 import re
@@ -11,6 +13,7 @@ import traceback
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -20,15 +23,22 @@ from numpy.typing import NDArray
 from triolet._errors import GenerationError, StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet.model._architecture import Architecture
-from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool
+from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool, Sampler
 from triolet.model._checkpoint import Checkpoint
-from triolet.model._sampler import Sampler
-from triolet.model._scores import Scorer, scoring_bytes
+from triolet.model._scores import HostSampler
+
+if TYPE_CHECKING:
+    from triolet.model._torch import TorchBackend
+
+logger = logging.getLogger("triolet")
+
+Logits = TypeVar("Logits")
 
 _VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MIB = 1 << 20
 _NUMBA_BYTES = 64 * _MIB
 _COMPILER_BYTES = 128 * _MIB
+_TRITON_BYTES = 768 * _MIB  # Its compiler, and what a step may take.
 
 
 @attrs.frozen(kw_only=True)
@@ -40,23 +50,29 @@ class Compute:
     threads: int | None = None
     backend: str = "auto"
     quantize: str | None = None
+    gpu_memory_budget: int | None = None
 
 
 class LoadedModel:
     """A warm model. It can run steps once `allocate` has given it a pool."""
 
-    max_step_tokens = MAX_STEP_TOKENS
-    max_step_draws = MAX_STEP_DRAWS
-
-    def __init__(self, architecture: Architecture, backend: Backend, sampler: Sampler) -> None:
-        self._architecture, self._backend, self._sampler = architecture, backend, sampler
+    def __init__(
+        self,
+        architecture: Architecture,
+        backend: Backend[Logits],
+        sampler: Sampler[Logits],
+        max_step_tokens: int = MAX_STEP_TOKENS,
+        max_step_draws: int = MAX_STEP_DRAWS,
+    ) -> None:
+        self._backend, self._sampler = backend, sampler
+        self.max_step_tokens, self.max_step_draws = max_step_tokens, max_step_draws
         self._pool: Pool | None = None
         self.num_blocks = 0
         self.block_bytes = backend.block_bytes
         self.weight_bytes = backend.weight_bytes
-        self.transient_bytes = backend.transient_bytes + scoring_bytes(architecture.vocab_size)
+        self.transient_bytes = backend.transient_bytes + sampler.transient_bytes
         self.max_blocks = backend.max_blocks
-        self.pool_on_host = backend.max_blocks is None
+        self.pool_on_host = self.max_blocks is None
         self.description = backend.description
         self.attention_break_even = architecture.attention_break_even
 
@@ -65,15 +81,11 @@ class LoadedModel:
         self.num_blocks = num_blocks
 
     def run(self, step: Step) -> Sequence[Sequence[int]]:
-        logits = self._backend.forward(step)
-        scorer = Scorer(step, logits[:, : self._architecture.vocab_size])
-        draws = self._sampler.draw(step, logits)
-        scorer.finish(draws)
-        return draws
+        return self._sampler.draw(step, self._backend.forward(step))
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Run a step, but return the logits of its draws: ``[draws, vocabulary]``."""
-        return self._backend.forward(step)[:, : self._architecture.vocab_size].copy()
+        return self._sampler.read(self._backend.forward(step))
 
     def trim(self, blocks: Sequence[int]) -> None:
         assert self._pool is not None
@@ -103,6 +115,7 @@ def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
         size, is_compiled = measure(model, bool(compute.quantize), threads)
         return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
     library = 0 if "torch" in sys.modules else 260 * _MIB
+    library += _TRITON_BYTES if compute.backend == "triton" else 0
     if compute.device != "cpu":
         return library + 1536 * _MIB  # CUDA's libraries and context.
     values = sum(math.prod(shape) for _, shape in model.tensor_shapes())
@@ -118,8 +131,8 @@ def load_model(
     Raises:
         StartupError: If the settings don't go together, or don't suit this machine.
     """
-    compute = _settle(compute)
-    sampler = Sampler(checkpoint.architecture.vocab_size)
+    is_default, compute = compute.backend == "auto", _settle(compute)
+    sampler = HostSampler(checkpoint.architecture.vocab_size)
     with contextlib.ExitStack() as on_failure:
         # An exception's frames would keep the weights for as long as anyone keeps the exception.
         on_failure.push(lambda _, __, frames: traceback.clear_frames(frames))
@@ -127,11 +140,15 @@ def load_model(
         on_failure.callback(backend.close)
         check_cancelled()
         _warm_up(backend, sampler)
+        model = None
+        if compute.backend == "triton":
+            model = _try_triton(cast("TorchBackend", backend), sampler, check_cancelled, is_default)
+        model = model or LoadedModel(checkpoint.architecture, backend, sampler)
         on_failure.pop_all()
-    return LoadedModel(checkpoint.architecture, backend, sampler)
+    return model
 
 
-def _warm_up(backend: Backend, sampler: Sampler) -> None:
+def _warm_up(backend: Backend[Logits], sampler: Sampler[Logits]) -> None:
     backend.allocate(1)
     span = Span(array("i", [0] * BLOCK_TOKENS), 0, array("i", [0]), 1, 1, Sampling())
     step = Step((span,), bytearray(1))
@@ -145,7 +162,7 @@ def _warm_up(backend: Backend, sampler: Sampler) -> None:
 
 def _open_backend(
     checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
-) -> Backend:
+) -> Backend[NDArray[np.float32]]:
     threads = compute.threads or usable_cores()
     if compute.backend == "cpu":
         from triolet.model._cpu._backend import CpuBackend
@@ -153,14 +170,50 @@ def _open_backend(
         return CpuBackend(checkpoint, bool(compute.quantize), threads, check_cancelled)
     from triolet.model._torch import TorchBackend
 
-    return TorchBackend(checkpoint, compute.device, compute.dtype, threads, check_cancelled)
+    return TorchBackend(
+        checkpoint,
+        compute.device,
+        compute.dtype,
+        threads,
+        compute.gpu_memory_budget,
+        check_cancelled,
+    )
+
+
+def _try_triton(
+    reference: TorchBackend,
+    sampler: HostSampler,
+    check_cancelled: Callable[[], None],
+    is_default: bool,
+) -> LoadedModel | None:
+    """Put the triton back end over the reference's weights, if it works on this machine."""
+    try:
+        from triolet.model._triton._trial import open_triton
+
+        backend = open_triton(reference, sampler, check_cancelled)
+    except Exception as error:
+        check_cancelled()
+        logger.debug("the trial of the triton back end failed", exc_info=True)
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[-400:]
+    else:
+        limits = backend.max_step_tokens, backend.max_step_draws
+        return LoadedModel(reference.architecture, backend, backend.sampler, *limits)
+    failure = f"the triton back end does not work here ({cause})"
+    if not is_default:
+        raise StartupError(f"{failure}; use --backend torch")
+    try:
+        _warm_up(reference, sampler)
+    except RuntimeError:  # After some errors, CUDA refuses all work from the process.
+        raise StartupError(f"{failure}; use --backend torch") from None
+    logger.warning("%s; serving with the slower torch back end", failure)
+    return None
 
 
 def _settle(compute: Compute) -> Compute:
     """Check the settings, and replace each "auto" by a choice."""
     device, dtype, backend = compute.device, compute.dtype, compute.backend
     for flag, value, choices in (
-        ("backend", backend, ("auto", "torch", "cpu")),
+        ("backend", backend, ("auto", "torch", "cpu", "triton")),
         ("dtype", dtype, ("auto", *_VALUE_BYTES)),
         ("quantize", compute.quantize or "int8", ("int8",)),
     ):
@@ -180,7 +233,9 @@ def _settle(compute: Compute) -> Compute:
         )
     suits_cpu_backend = device == "cpu" and dtype in ("auto", "bfloat16")
     if backend == "auto":
-        backend = "cpu" if suits_cpu_backend else "torch"
+        backend = "cpu" if suits_cpu_backend else "torch" if device == "cpu" else "triton"
+    if backend == "triton":
+        _check_triton(device, is_asked_for=(compute.backend, compute.device) != ("auto", "auto"))
     if backend == "cpu" and not suits_cpu_backend:
         raise StartupError(
             "the cpu back end computes in bfloat16 on the CPU; leave out --device and --dtype, "
@@ -191,8 +246,17 @@ def _settle(compute: Compute) -> Compute:
             "--quantize needs the cpu back end; leave out --backend, --device and --dtype"
         )
     if dtype == "auto":  # On most CPUs, PyTorch is slow in anything but float32.
-        dtype = "float32" if (backend, device) == ("torch", "cpu") else "bfloat16"
+        dtype = "float32" if backend != "cpu" and device == "cpu" else "bfloat16"
     return attrs.evolve(compute, device=device, dtype=dtype, backend=backend)
+
+
+def _check_triton(device: str, *, is_asked_for: bool) -> None:
+    if is_asked_for and importlib.util.find_spec("triton") is None:
+        raise StartupError("Triton is not installed; pip install triton, or use --backend torch")
+    if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError(
+            "the triton back end needs a CUDA device that PyTorch can use; leave out --backend"
+        )
 
 
 def _has_cuda() -> bool:

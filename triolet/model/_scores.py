@@ -9,11 +9,25 @@ from numpy.typing import NDArray
 
 from triolet._protocol import Score, Scoring, Step
 from triolet.model._backend import MAX_STEP_DRAWS
+from triolet.model._sampler import Sampler
 
 
-def scoring_bytes(vocab_size: int) -> int:
-    """The most that a `Scorer` holds: a copy of a step's logits, and one row's temporaries."""
-    return 4 * vocab_size * (MAX_STEP_DRAWS + 6)
+class HostSampler:
+    """Draws and scores from logits in main memory."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size, self._sampler = vocab_size, Sampler(vocab_size)
+        # The most that a `Scorer` holds: a copy of a step's logits, and one row's temporaries.
+        self.transient_bytes = 4 * vocab_size * (MAX_STEP_DRAWS + 6)
+
+    def draw(self, step: Step, logits: NDArray[np.float32]) -> list[Sequence[int]]:
+        scorer = Scorer(step, logits[:, : self._vocab_size])
+        draws = self._sampler.draw(step, logits)
+        scorer.finish(draws)
+        return draws
+
+    def read(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        return logits[:, : self._vocab_size].copy()
 
 
 class Scorer:

@@ -16,6 +16,7 @@ from triolet._protocol import BLOCK_TOKENS, Span, Step
 from triolet.model._architecture import Layer, Linear, Rope
 from triolet.model._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
 from triolet.model._checkpoint import Checkpoint
+from triolet.model._device_memory import DeviceBudget, DevicePool, too_little_memory
 from triolet.model._pool import HostPool, round_up
 
 _PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
@@ -29,18 +30,24 @@ class TorchBackend:
         device: str,
         dtype: str,
         threads: int,
+        gpu_memory_budget: int | None,
         check_cancelled: Callable[[], None],
     ) -> None:
-        self._model = model = checkpoint.architecture
-        self._device = _open_device(device)
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        self.architecture = model = checkpoint.architecture
+        self.device = _open_device(device)
+        self.dtype: torch.dtype = getattr(torch, dtype)
         torch.set_num_threads(threads)
+        self.budget = None if device == "cpu" else DeviceBudget(self.device, gpu_memory_budget)
         try:
-            self._weights = self._load(checkpoint, check_cancelled)
-        except torch.OutOfMemoryError:
-            raise StartupError(f"the model does not fit on {device}; try a smaller one") from None
-        self._frequencies = {
-            rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self._device)
+            self.weights = self._load(checkpoint, check_cancelled)
+        except BaseException as error:
+            if self.budget is not None:
+                self.budget.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise too_little_memory("the model") from None
+            raise
+        self.frequencies = {
+            rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.device)
             for rope in {layer.rope for layer in model.layers}
         }
         width = round_up(model.vocab_size, LOGITS_MULTIPLE)
@@ -49,26 +56,28 @@ class TorchBackend:
         self._block_shape = (len(model.layers), 2, BLOCK_TOKENS, model.num_kv_heads, model.head_dim)
 
         self.description = f"torch back end, {dtype}, {device}"
-        self.weight_bytes = sum(weight.nbytes for weight in self._weights.values())
-        block_bytes = torch.Size(self._block_shape).numel() * self._dtype.itemsize
+        self.weight_bytes = sum(weight.nbytes for weight in self.weights.values())
+        block_bytes = torch.Size(self._block_shape).numel() * self.dtype.itemsize
         self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
         self.transient_bytes = _LIBRARY_BYTES
-        self.max_blocks: int | None = None
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             self.transient_bytes += self._temporary_bytes()
-        else:
-            free, _ = torch.cuda.mem_get_info(self._device)
-            self.max_blocks = max(0, int(0.9 * free) - self._temporary_bytes()) // self.block_bytes
+
+    @property
+    def max_blocks(self) -> int | None:
+        if self.budget is None:
+            return None
+        return self.budget.count_blocks(self.block_bytes, self._temporary_bytes())
 
     def _load(
         self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
     ) -> dict[object, Tensor]:
         weights: dict[object, Tensor] = {}
-        for name in self._model.norm_sizes:
-            weights[name] = torch.from_numpy(checkpoint.read_norm(name)).to(self._device)
-        for linear in dict.fromkeys((self._model.embedding, *self._model.linears)):
+        for name in self.architecture.norm_sizes:
+            weights[name] = torch.from_numpy(checkpoint.read_norm(name)).to(self.device)
+        for linear in dict.fromkeys((self.architecture.embedding, *self.architecture.linears)):
             weight = torch.empty(
-                linear.outputs, linear.inputs, device=self._device, dtype=self._dtype
+                linear.outputs, linear.inputs, device=self.device, dtype=self.dtype
             )
             for first, piece in checkpoint.read_weight(linear):
                 check_cancelled()
@@ -80,32 +89,35 @@ class TorchBackend:
 
     def _temporary_bytes(self) -> int:
         """A bound on the tensors that are alive at once in a step, were all of them float32."""
-        model = self._model
+        model = self.architecture
         attention = model.num_heads * (3 * _PAGE_TOKENS + 12 * model.head_dim)
         row = 6 * model.hidden_size + 4 * model.mlp_size + attention
         return 4 * (MAX_STEP_TOKENS * row + MAX_STEP_DRAWS * model.vocab_size)
 
     def allocate(self, num_blocks: int) -> Pool:
-        pool: HostPool | _DevicePool
-        if self._device.type == "cpu":
+        pool: HostPool | DevicePool
+        if self.device.type == "cpu":
             pool = HostPool(num_blocks, self.block_bytes)
         else:
-            pool = _DevicePool(num_blocks, self.block_bytes, self._device)
-        values = torch.as_tensor(pool.blocks).view(self._dtype)
-        used = torch.Size(self._block_shape).numel()
-        self._kv = values[:, :used].view(num_blocks, *self._block_shape)
+            pool = DevicePool(num_blocks, self.block_bytes, self.device)
+        self._kv = self.view_blocks(torch.as_tensor(pool.blocks))
         return pool
 
+    def view_blocks(self, blocks: Tensor) -> Tensor:
+        """See a pool's bytes in the shape of `_kv`."""
+        used = torch.Size(self._block_shape).numel()
+        return blocks.view(self.dtype)[:, :used].view(len(blocks), *self._block_shape)
+
     def close(self) -> None:
-        self._weights.clear()
+        self.weights.clear()
         self._kv = self._logits = torch.empty(0)
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        if self.budget is not None:
+            self.budget.close()
 
     @torch.inference_mode()
     def forward(self, step: Step) -> NDArray[np.float32]:
-        model = self._model
-        embedding = self._weights[model.embedding]
+        model = self.architecture
+        embedding = self.weights[model.embedding]
         states = {  # Of the spans that are still here, by index: [tokens, hidden_size].
             i: embedding[self._ids(span.tokens[span.start :])] * model.embedding_scale
             for i, span in enumerate(step.spans)
@@ -123,38 +135,38 @@ class TorchBackend:
         draws = {i: step.spans[i].num_draws for i in states if step.spans[i].num_draws}
         if draws:
             x = torch.cat([states[i][-count:] for i, count in draws.items()])
-            logits = self._linear(self._norm(x, model.final_norm), model.head)
+            logits = self.linear(self._norm(x, model.final_norm), model.head)
             for i, rows in zip(draws, torch.split(logits, list(draws.values())), strict=True):
                 self._logits[ends[i] - len(rows) : ends[i], : model.vocab_size] = rows
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # Only now may the blocks go to someone else.
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # Only now may the blocks go to someone else.
         return self._logits.numpy()[: ends[-1]]
 
     def _layer(self, number: int, layer: Layer, x: Tensor, spans: Sequence[Span]) -> Tensor:
-        qkv = self._linear(self._norm(x, layer.attention_norm), layer.qkv)
-        qkv = qkv.view(len(x), -1, self._model.head_dim)
+        qkv = self.linear(self._norm(x, layer.attention_norm), layer.qkv)
+        qkv = qkv.view(len(x), -1, self.architecture.head_dim)
         pieces = torch.split(qkv, [len(span.tokens) - span.start for span in spans])
         attended = [self._attend(number, *pair) for pair in zip(spans, pieces, strict=True)]
         after_attention, after_mlp = layer.post_norms or (None, None)
-        x = x + self._norm(self._linear(torch.cat(attended), layer.output), after_attention)
-        gate, up = self._linear(self._norm(x, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
-        if self._model.activation == "gelu":
+        x = x + self._norm(self.linear(torch.cat(attended), layer.output), after_attention)
+        gate, up = self.linear(self._norm(x, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
+        if self.architecture.activation == "gelu":
             gate = functional.gelu(gate, approximate="tanh")
         else:
             gate = functional.silu(gate)
-        return x + self._norm(self._linear(gate * up, layer.down), after_mlp)
+        return x + self._norm(self.linear(gate * up, layer.down), after_mlp)
 
     def _attend(self, number: int, span: Span, qkv: Tensor) -> Tensor:
         """Store one span's new keys and values, then attend over all that it has."""
-        model, kv = self._model, self._kv[:, number]
+        model, kv = self.architecture, self._kv[:, number]
         layer, window = model.layers[number], model.layers[number].window or len(span.tokens)
-        positions = torch.arange(len(span.tokens), device=self._device)
+        positions = torch.arange(len(span.tokens), device=self.device)
         blocks, slots = self._ids(span.blocks)[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         new = positions[span.start :]
         q, k, v = torch.split(qkv, [model.num_heads, model.num_kv_heads, model.num_kv_heads], dim=1)
         q_norm, k_norm = layer.head_norms or (None, None)
         kv[blocks[new], 0, slots[new]] = self._rotate(self._norm(k, k_norm), new, layer.rope).to(
-            self._dtype
+            self.dtype
         )
         kv[blocks[new], 1, slots[new]] = v
 
@@ -171,10 +183,10 @@ class TorchBackend:
             before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
             attended *= (before - log_total).exp()
             attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
-        return attended.flatten(1).to(self._dtype)
+        return attended.flatten(1).to(self.dtype)
 
     def _rotate(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-        angles = positions[:, None, None] * self._frequencies[rope]  # [tokens, 1, pairs]
+        angles = positions[:, None, None] * self.frequencies[rope]  # [tokens, 1, pairs]
         cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, angles.shape[-1]
         a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
@@ -182,30 +194,14 @@ class TorchBackend:
     def _norm(self, x: Tensor, name: str | None) -> Tensor:
         if name is None:
             return x
-        epsilon = self._model.norm_epsilon
-        return functional.rms_norm(x.float(), x.shape[-1:], self._weights[name], epsilon).to(
-            x.dtype
-        )
+        epsilon = self.architecture.norm_epsilon
+        return functional.rms_norm(x.float(), x.shape[-1:], self.weights[name], epsilon).to(x.dtype)
 
-    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return functional.linear(x, self._weights[linear], self._weights.get((linear, "bias")))
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        return functional.linear(x, self.weights[linear], self.weights.get((linear, "bias")))
 
     def _ids(self, ids: Sequence[int]) -> Tensor:
-        return torch.tensor(np.asarray(ids), dtype=torch.int64, device=self._device)
-
-
-class _DevicePool:
-    def __init__(self, num_blocks: int, block_bytes: int, device: torch.device) -> None:
-        self.blocks = torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=device)
-
-    def trim(self, blocks: Sequence[int]) -> None:
-        """A device's memory stays with the pool."""
-
-    def read_block(self, block: int, into: memoryview) -> None:
-        into.cast("B")[:] = self.blocks[block].cpu().numpy().data
-
-    def write_block(self, block: int, data: memoryview) -> None:
-        self.blocks[block] = torch.tensor(np.frombuffer(data, np.uint8))
+        return torch.tensor(np.asarray(ids), dtype=torch.int64, device=self.device)
 
 
 def _open_device(name: str) -> torch.device:
@@ -215,4 +211,4 @@ def _open_device(name: str) -> torch.device:
             f"PyTorch finds no device {name}; check the driver and that PyTorch was built for "
             "CUDA, or use --device cpu"
         )
-    return device
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device

@@ -1,0 +1,1 @@
+"""The back end for CUDA: Triton kernels around the matrix products of PyTorch."""
