@@ -83,6 +83,12 @@ class FakeModel:
         for block in blocks:
             self.blocks[block] = array("i", [POISON] * BLOCK_TOKENS)
 
+    def read_block(self, block, into):
+        into[:] = self.blocks[block].tobytes()
+
+    def write_block(self, block, data):
+        self.blocks[block] = array("i", bytes(data))
+
     def _draw(self, span):
         stored = array("i", b"".join(self.blocks[block] for block in span.blocks))
         ends = range(len(span.tokens) - span.num_draws + 1, len(span.tokens) + 1)
@@ -130,13 +136,25 @@ class FakeWorker:
         return self.model.run(step)
 
     async def trim(self, blocks):
-        await trio.lowlevel.checkpoint()
         self.trimmed += blocks
         self.model.trim(blocks)
+        await trio.lowlevel.checkpoint()
+
+    async def read_blocks(self, blocks, into):
+        for block, view in zip(blocks, into, strict=True):
+            self.model.read_block(block, view)
+        await trio.lowlevel.checkpoint()
+
+    async def write_blocks(self, blocks, data):
+        for block, view in zip(blocks, data, strict=True):
+            self.model.write_block(block, view)
+        await trio.lowlevel.checkpoint()
 
 
 @asynccontextmanager
-async def open_fake_runtime(worker=None, *, max_context=1024, buffer_bytes=2**27, **settings):
+async def open_fake_runtime(
+    worker=None, *, max_context=1024, buffer_bytes=2**27, storage=None, **settings
+):
     worker = worker or FakeWorker()
     model = worker.model
     runtime = Runtime(
@@ -155,6 +173,7 @@ async def open_fake_runtime(worker=None, *, max_context=1024, buffer_bytes=2**27
             block_bytes=model.block_bytes,
         ),
         settings=RuntimeSettings(**settings),
+        storage=storage,
     )
     async with runtime._running():
         yield runtime

@@ -18,6 +18,7 @@ from triolet.runtime import _budget
 from triolet.runtime._options import read_sampling
 from triolet.runtime._runtime import Runtime
 from triolet.runtime._system import free_bytes, resident_bytes, trim_heap
+from triolet.runtime._tiers._tiers import Storage, open_storage
 from triolet.runtime._worker import ModelThread, ThreadWorker
 
 logger = logging.getLogger("triolet")
@@ -38,6 +39,10 @@ def open_runtime(
     gpu_memory_budget: str | int | None = None,
     cache_size: str | int | None = None,
     cache_ttl: str | float | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir_size: str | int | None = None,
+    cache_url: str | None = None,
+    cache_timeout: str | float | None = None,
     max_running: int | None = None,
     max_waiting: int | None = None,
     request_timeout: str | float | None = None,
@@ -97,6 +102,7 @@ def _load(
 ) -> Callable[[], Runtime]:
     # Imported here, so that `import triolet` is quick and these count against the budget.
     from triolet.model._checkpoint import open_checkpoint
+    from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._tokenizer import load_default_options, load_tokenizer
 
@@ -131,12 +137,17 @@ def _load(
     model = load_model(checkpoint, compute, check_cancelled)
     loaded.callback(trim_heap)
     loaded.callback(model.close)
+    storage = Storage()
+    if settings.cache_dir or settings.cache_url:
+        identity = identify(checkpoint, model.compute, check_cancelled)
+        storage = loaded.enter_context(open_storage(settings, identity, model.block_bytes))
     trim_heap()
     host_weights = model.weight_bytes if model.pool_on_host else 0
+    not_yet_resident = model.transient_bytes + storage.staging_bytes
     division = _budget.divide(
         budget,
         # The rest of an embedding program may have shrunk meanwhile.
-        resident=max(resident_bytes() - baseline, host_weights) + model.transient_bytes,
+        resident=max(resident_bytes() - baseline, host_weights) + not_yet_resident,
         block_bytes=model.block_bytes,
         device_blocks=None if model.pool_on_host else model.max_blocks,
         max_context=max_context,
@@ -158,6 +169,7 @@ def _load(
         max_context=max_context,
         division=division,
         settings=settings,
+        storage=storage,
     )
 
 

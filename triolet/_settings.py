@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -49,6 +51,7 @@ def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning
 
     return attrs.field(
         default=None,
+        repr=metavar not in ("KEY", "URL"),  # Secrets.
         converter=attrs.Converter(convert, takes_field=True),
         metadata={"metavar": metavar, "help": meaning, "default": default},
     )
@@ -90,6 +93,29 @@ def _api_key(value: object) -> str:
     if not re.fullmatch(r"[!-~]+", key := str(value).strip()):
         raise ValueError("a key must be printable ASCII without spaces, and not empty")
     return key
+
+
+def _folder(value: str | os.PathLike[str]) -> str:
+    if not (path := os.fsdecode(value)) or "\0" in path:
+        raise ValueError(f"{path!r} is not the name of a folder")
+    return path
+
+
+def _cache_url(value: object) -> str:
+    """No error quotes the URL, which may hold a password."""
+    url = re.sub(r"^valkey", "redis", str(value).strip())
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        is_tcp = url.startswith(("redis://", "rediss://")) and parts.hostname and parts.port != 0
+        is_whole = not parts.fragment and "@" not in parts.path + parts.query
+        if is_whole and is_tcp and re.fullmatch(r"/?[0-9]*", parts.path):
+            return url
+        if is_whole and url.startswith("unix://") and parts.path:
+            return url
+    raise ValueError(
+        "write it like redis://[[user]:password@]host[:port][/database], rediss://... for TLS or "
+        "unix:///path, and percent-encode the password"
+    )
 
 
 def _origins(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
@@ -137,6 +163,14 @@ class RuntimeSettings:
         parse_size, None, "SIZE", "Ceiling on cached prefixes. Default: the whole KV pool."
     )
     cache_ttl: float = _setting(parse_seconds, "10m", "TIME", "A prefix's life since its last use.")
+    cache_dir: str | None = _setting(_folder, None, "FOLDER", "Keep prefixes on disk too, here.")
+    cache_dir_size: int = _setting(parse_size, "10GiB", "SIZE", "Ceiling on those on disk.")
+    cache_url: str | None = _setting(
+        _cache_url, None, "URL", "Share prefixes through this Valkey or Redis: redis://host:port."
+    )
+    cache_timeout: float = _setting(
+        _timeout, "1s", "TIME", "How long a request waits for the disk or for Valkey."
+    )
     max_running: int = _setting(_integer(1), 64, "N", "Requests computed at a time.")
     max_waiting: int = _setting(_integer(0), 256, "N", "Requests queued; beyond that, 429.")
     request_timeout: float = _setting(

@@ -52,6 +52,10 @@ class Checkpoint:
     end_tokens: frozenset[int]
     _tensors: Mapping[str, _Tensor] = attrs.field(repr=False)
 
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self._tensors.values()})
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         """Return ``tensor[start:stop]`` in float32, which holds each stored type exactly."""
         tensor = self._tensors[name]

@@ -56,6 +56,8 @@ class Compute:
 class LoadedModel:
     """A warm model. It can run steps once `allocate` has given it a pool."""
 
+    compute: Compute  # What it turned out to be, with no "auto". Set by `load_model`.
+
     def __init__(
         self,
         architecture: Architecture,
@@ -143,8 +145,10 @@ def load_model(
         model = None
         if compute.backend == "triton":
             model = _try_triton(cast("TorchBackend", backend), sampler, check_cancelled, is_default)
+            compute = compute if model else attrs.evolve(compute, backend="torch")
         model = model or LoadedModel(checkpoint.architecture, backend, sampler)
         on_failure.pop_all()
+    model.compute = compute
     return model
 
 

@@ -9,9 +9,11 @@ A block is in exactly one state:
 
 from __future__ import annotations
 
+import hashlib
 import math
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import attrs
@@ -22,6 +24,11 @@ from triolet.runtime._statistics import BlockStatistics
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_TOKENS)
+
+
+def chain(digest: bytes, tokens: bytes) -> bytes:
+    """A block's name outside this process, from its parent's or from the namespace."""
+    return hashlib.sha256(digest + tokens).digest()
 
 
 class BlockPool:
@@ -59,7 +66,20 @@ class Node:
 
     key: tuple[Parent, bytes]
     block: int
-    holders: int = 0
+    digest: bytes
+    depth: int
+    holders: int = 1
+    used_at: float = 0.0  # When it was last released.
+
+
+@attrs.define(eq=False)
+class Backlog:
+    """The listed nodes whose latest use a lower tier has yet to hear of."""
+
+    on_use: Callable[[], None]
+    nodes: OrderedDict[Node, bool] = attrs.field(factory=OrderedDict)  # To whether it is missing.
+    is_stalled: bool = False  # The tier takes no writes, so nothing should wait for it.
+    is_incomplete: bool = False  # The tier may lack other nodes too.
 
 
 class PrefixCache:
@@ -68,11 +88,13 @@ class PrefixCache:
     Invariants:
         1. Whoever holds a node holds all its ancestors, and releases them last.
         2. So in ``_idle`` a node comes before its parent, and the first node is always a leaf.
-        3. ``_idle`` has at most ``max_idle`` nodes, all of them in ``_nodes``.
+        3. ``_idle`` has at most ``max_idle`` nodes, all of them in ``_nodes``. Only a backlog can
+           keep more, which count as leased to it, and which `allocate` evicts like any other.
     """
 
     def __init__(self, pool: BlockPool, *, max_idle: int, ttl: float) -> None:
         self.pool = pool
+        self.backlogs: list[Backlog] = []
         self._max_idle = max_idle
         self._ttl = ttl
         self._nodes: dict[tuple[Parent, bytes], Node] = {}
@@ -85,6 +107,9 @@ class PrefixCache:
     @property
     def next_expiry(self) -> float:
         return next(iter(self._idle.values()), math.inf)
+
+    def nodes(self) -> Iterable[Node]:
+        return self._nodes.values()
 
     def allocate(self) -> int:
         if not self.pool.num_free:
@@ -102,21 +127,34 @@ class PrefixCache:
         """Hold the node for these tokens, which has another block if someone was quicker."""
         node = self.hold(parent, tokens)
         if node is None:
-            node = Node((parent, tokens), block, holders=1)
+            depth = 0 if isinstance(parent, bytes) else parent.depth + 1
+            node = Node((parent, tokens), block, chain(_digest(parent), tokens), depth)
             if isinstance(parent, bytes) or self._is_listed(parent):
                 self._nodes[node.key] = node
+                self._note_use(node, is_new=True)
         return node
 
     def release(self, node: Node, now: float) -> None:
         node.holders -= 1
-        if node.holders:
-            return
+        node.used_at = now
         if not self._is_listed(node):
-            self.pool.give(node.block)
+            if not node.holders:
+                self.pool.give(node.block)
             return
-        self._idle[node] = now + self._ttl
-        if len(self._idle) > self._max_idle:
+        self._note_use(node, is_new=False)
+        if not node.holders:
+            self._idle[node] = now + self._ttl
+            self.shrink()
+
+    def shrink(self) -> bool:
+        """Evict what is over the ceiling and awaits no write. Return whether there was any."""
+        num_before = len(self._idle)
+        while len(self._idle) > self._max_idle:
+            oldest = next(iter(self._idle))
+            if any(oldest in each.nodes and not each.is_stalled for each in self.backlogs):
+                break
             self._evict()
+        return len(self._idle) < num_before
 
     def expire(self, now: float) -> None:
         while self.next_expiry <= now:
@@ -128,19 +166,33 @@ class PrefixCache:
         while self._idle:
             self._evict()
         self._nodes.clear()
+        for backlog in self.backlogs:
+            backlog.nodes.clear()
         return num_freed
 
     def statistics(self) -> BlockStatistics:
         total, free, cached = self.pool.total, self.pool.num_free, len(self._idle)
+        cached = min(cached, self._max_idle)
         return BlockStatistics(total=total, free=free, leased=total - free - cached, cached=cached)
 
     def _is_listed(self, node: Node) -> bool:
         return self._nodes.get(node.key) is node
 
+    def _note_use(self, node: Node, *, is_new: bool) -> None:
+        for backlog in self.backlogs:
+            backlog.nodes.setdefault(node, is_new)
+            backlog.on_use()
+
     def _evict(self) -> None:
         node, _ = self._idle.popitem(last=False)
         del self._nodes[node.key]
+        for backlog in self.backlogs:
+            backlog.nodes.pop(node, None)
         self.pool.give(node.block)
+
+
+def _digest(parent: Parent) -> bytes:
+    return parent if isinstance(parent, bytes) else parent.digest
 
 
 class Lease:
@@ -151,6 +203,10 @@ class Lease:
         self._cache = cache
         self._namespace = namespace
         self._shared: list[Node] = []
+
+    @property
+    def shared(self) -> list[Node]:
+        return self._shared
 
     def adopt(self, tokens: Ids) -> int:
         """Take up the cached blocks that continue *tokens*; return how many tokens are shared.
@@ -163,6 +219,12 @@ class Lease:
                 break
             self._share(node)
         return len(self._shared) * BLOCK_TOKENS
+
+    def next_digests(self, tokens: Ids) -> Iterator[bytes]:
+        """Those of the blocks that `adopt` would take up next, if the cache had them."""
+        digest = _digest(self._next_key(tokens)[0])
+        starts = range(len(self._shared) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS)
+        return (digest := chain(digest, tokens[i : i + BLOCK_TOKENS].tobytes()) for i in starts)
 
     def publish(self, tokens: Ids, num_computed: int) -> None:
         for index in range(len(self._shared), num_computed // BLOCK_TOKENS):

@@ -13,7 +13,7 @@ from triolet._units import MIB, format_size
 
 REQUEST_BYTES = 64 * 1024  # An open request's tasks, channel and chunks.
 TOKEN_BYTES = 24  # What a request keeps for each token: copies of its id, and its text.
-NODE_BYTES = 512  # The cache's entry for a block.
+NODE_BYTES = 1024  # The cache's entry for a block, and its places in the tiers' backlogs.
 MIN_BUFFER_BYTES = 16 * MIB
 MIN_BLOCKS = 16
 

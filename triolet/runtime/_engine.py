@@ -23,12 +23,16 @@ TRIM_BLOCKS = 32  # At a time, since a new request waits for the call in progres
 class Engine:
     def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
         self.scheduler = scheduler
-        self._worker = worker
+        self.worker = worker
         self._listeners: dict[Sequence, Callable[[], None]] = {}
         self._plan: Plan | None = None  # The step that is running.
         self._step_over = trio.Event()
         self._wakeup = trio.Event()
         self._trim_at = math.inf
+
+    @property
+    def is_busy(self) -> bool:
+        return any(not sequence.paused for sequence in self._listeners)
 
     @asynccontextmanager
     async def compute(self, sequence: Sequence, on_step: Callable[[], None]) -> AsyncIterator[None]:
@@ -72,7 +76,7 @@ class Engine:
     async def _step(self, plan: Plan) -> None:
         started = trio.current_time()
         try:
-            draws = await self._worker.run(plan.step)
+            draws = await self.worker.run(plan.step)
         except Exception as error:
             logger.exception("a step failed, and with it %d request(s)", len(plan.sequences))
             for sequence in plan.sequences:
@@ -94,6 +98,6 @@ class Engine:
             blocks = cache.pool.mark_trimmed(TRIM_BLOCKS)
             if not blocks:
                 self._trim_at = math.inf
-            await self._worker.trim(blocks)
+            await self.worker.trim(blocks)
             if not blocks:
                 break

@@ -24,6 +24,7 @@ from triolet.runtime._relay import Relay
 from triolet.runtime._scores import Scores
 from triolet.runtime._sequence import Sequence
 from triolet.runtime._stream import Stream
+from triolet.runtime._tiers._tiers import Tiers
 from triolet.runtime._values import Chunk, Continuation, Start
 
 CHANNEL_CHUNKS = 32  # How far generation may run ahead of the reader.
@@ -48,9 +49,16 @@ class _Branch:
 
 class Request:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, grammars: Grammars, terms: Terms, entry: Entry
+        self,
+        engine: Engine,
+        tiers: Tiers,
+        tokenizer: Tokenizer,
+        grammars: Grammars,
+        terms: Terms,
+        entry: Entry,
     ) -> None:
         self._engine = engine
+        self._tiers = tiers
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._terms = terms
@@ -141,6 +149,7 @@ class Request:
                 await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
             async with self._engine.compute(sequence, partial(self._on_step, branch)):
                 try:
+                    await self._tiers.restore(sequence)
                     await self._see_through(branch)
                 except trio.Cancelled:
                     cancelled_at = trio.current_time()

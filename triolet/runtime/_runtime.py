@@ -41,8 +41,11 @@ from triolet.runtime._scheduler import Scheduler
 from triolet.runtime._statistics import MemoryStatistics, RequestStatistics, Statistics
 from triolet.runtime._stream import Stream
 from triolet.runtime._system import resident_bytes
+from triolet.runtime._tiers._tiers import Storage, Tiers
 from triolet.runtime._values import Continuation, Reply
 from triolet.runtime._worker import Worker
+
+CLOSING_SECONDS = 5  # For the tiers' last writes, if there was no drain.
 
 
 @attrs.frozen(kw_only=True)
@@ -72,6 +75,7 @@ class Runtime:
         max_context: int,
         division: Division,
         settings: RuntimeSettings,
+        storage: Storage | None = None,
     ) -> None:
         cache_size = settings.cache_size
         self._cache = PrefixCache(
@@ -106,6 +110,7 @@ class Runtime:
         self.metrics = prometheus_client.CollectorRegistry()
         self._ledger = Ledger(self.metrics)
         self.metrics.register(StatisticsCollector(name, self.statistics, self._ledger))
+        self._tiers = Tiers(storage or Storage(), self._engine, settings, self.metrics)
 
     @property
     def accepting(self) -> bool:
@@ -141,7 +146,9 @@ class Runtime:
                 timeout=min(timeout, settings.request_timeout),
                 stall_timeout=take_timeout(values, "stall_timeout", settings.stall_timeout),
             )
-            request = Request(self._engine, self._tokenizer, self._grammars, terms, entry)
+            request = Request(
+                self._engine, self._tiers, self._tokenizer, self._grammars, terms, entry
+            )
             with self._admit(request) as reservation, request.scope():
                 await trio.lowlevel.checkpoint()
                 start = await self._prompts.read(prompt, values, reservation)
@@ -213,19 +220,26 @@ class Runtime:
     def clear_cache(self) -> int:
         """Forget every cached prefix, and return how many blocks that freed at once.
 
-        Open requests go on unharmed, and their blocks are not cached when they end.
+        Open requests go on unharmed, and their blocks are not cached when they end. This
+        model's blocks in the lower tiers are deleted in the background, and never read meanwhile.
         """
+        self._tiers.clear()
         self._engine.wake()
         return self._cache.clear()
 
     async def drain(self, timeout: float) -> None:
-        """Refuse new requests, give open ones *timeout* seconds, and then interrupt the rest."""
+        """Refuse new requests, give open ones *timeout* seconds, and then interrupt the rest.
+
+        The lower tiers get what is left of that time to store the cached blocks.
+        """
         self._accepting = False
+        self._tiers.hurry()
         with trio.move_on_after(timeout):
             await trio.lowlevel.checkpoint()
             while self._requests:
                 self._request_ended = trio.Event()
                 await self._request_ended.wait()
+            await self._tiers.flush()
         self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
 
     def reserve(self, size: int) -> AbstractContextManager[Reservation]:
@@ -255,8 +269,13 @@ class Runtime:
         with unwrap_lone_exception():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(run_engine)
+                self._tiers.start(nursery)
                 try:
                     yield
+                    if self._accepting:
+                        self._interrupt_all(RuntimeClosedError("the runtime has closed"))
+                        with trio.move_on_after(CLOSING_SECONDS):
+                            await self._tiers.flush()
                 finally:
                     self._interrupt_all(RuntimeClosedError("the runtime has closed"))
                     nursery.cancel_scope.cancel()

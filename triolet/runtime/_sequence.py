@@ -34,6 +34,7 @@ class Sequence:
     # Set by the request's tasks.
     paused: bool = False
     left: bool = False
+    is_restoring: bool = False  # Its prefix is being read from a lower tier.
     grammar: Grammar | None = None
 
     # Set by the scheduler.
@@ -55,11 +56,14 @@ class Sequence:
     @property
     def wants_to_run(self) -> bool:
         is_over = self.left or self.finish_reason or self.failure
-        return not (is_over or self.paused or self.is_stuck)
+        return not (is_over or self.paused or self.is_stuck or self.is_restoring)
+
+    def reusable_tokens(self) -> Ids:
+        """The cache has no logits, so it is no use for tokens that are still to be scored."""
+        return self.tokens[: None if self.scores is None else self.scores.end]
 
     def adopt_prefix(self) -> int:
-        """The cache has no logits, so it is no use for tokens that are still to be scored."""
-        return self.lease.adopt(self.tokens[: None if self.scores is None else self.scores.end])
+        return self.lease.adopt(self.reusable_tokens())
 
     def append(self, token: int) -> bool:
         """Add a drawn token, unless the reply has no room or the grammar has failed."""

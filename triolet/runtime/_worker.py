@@ -19,13 +19,17 @@ T = TypeVar("T")
 
 
 class Worker(Protocol):
-    """The model's blocking calls, as the engine awaits them. Neither is ever abandoned."""
+    """The model's blocking calls, to be awaited. They run in order, and none is ever abandoned."""
 
     async def run(self, step: Step) -> Sequence[Sequence[int]]:
         """If cancelled, raise every flag and wait until the model has let go of the blocks."""
 
     async def trim(self, blocks: Sequence[int]) -> None:
         """Give back the memory of these blocks, or with none, what the heap has to spare."""
+
+    async def read_blocks(self, blocks: Sequence[int], into: Sequence[memoryview]) -> None: ...
+
+    async def write_blocks(self, blocks: Sequence[int], data: Sequence[memoryview]) -> None: ...
 
 
 class ModelThread:
@@ -48,11 +52,13 @@ class ModelThread:
             thread.join()  # Quick, since no call is ever abandoned.
 
     async def call(self, function: Callable[[], T], hurry: Callable[[], object] | None = None) -> T:
-        """Run *function* to its end. If cancelled, call *hurry* and go on waiting."""
+        """Run *function*. If cancelled once it has begun, call *hurry* and go on waiting."""
         future: Future[T] = Future()
         done, token = trio.Event(), trio.lowlevel.current_trio_token()
 
         def job() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
             try:
                 future.set_result(function())
             except BaseException as error:
@@ -65,8 +71,9 @@ class ModelThread:
         except BaseException:
             if hurry is not None:
                 hurry()
-            with trio.CancelScope(shield=True):
-                await done.wait()
+            if not future.cancel():
+                with trio.CancelScope(shield=True):
+                    await done.wait()
             raise
         return future.result()
 
@@ -90,3 +97,9 @@ class ThreadWorker:
 
     async def trim(self, blocks: Sequence[int]) -> None:
         await self._thread.call((lambda: self._model.trim(blocks)) if blocks else trim_heap)
+
+    async def read_blocks(self, blocks: Sequence[int], into: Sequence[memoryview]) -> None:
+        await self._thread.call(lambda: list(map(self._model.read_block, blocks, into)))
+
+    async def write_blocks(self, blocks: Sequence[int], data: Sequence[memoryview]) -> None:
+        await self._thread.call(lambda: list(map(self._model.write_block, blocks, data)))

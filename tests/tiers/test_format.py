@@ -1,0 +1,106 @@
+"""The stored format is a promise. A change that fails here needs a new version number."""
+
+import hashlib
+import json
+import shutil
+import struct
+
+import attrs
+import pytest
+import xxhash
+
+from tests.checkpoints import REAL_MODEL
+from tests.tiers.parts import IDENTITY, open_tiered, stored_files
+from triolet.model import _identity, _jit
+from triolet.model._checkpoint import open_checkpoint
+from triolet.model._load import Compute
+
+STORED = {
+    "0001020304050607-d6fa2edb05727e93c72cc530482fd6520ed6289005577275693b83bfcd7a375b": (
+        "544b56314c7f0765663489963c087f493b6e5561"
+    ),
+    "0001020304050607-bbc25f3bcccf53e667f918e0de7de0cf70c63f43d42bbd2f9d1b6c9191bde591": (
+        "544b56316fb8ae4421645a0ba91aef4aa642352d"
+    ),
+}
+
+
+def documented(salt, tokens):
+    """The keys and values as docs/scaling.md defines them. The fake model's block is its tokens."""
+    digest = hashlib.sha256(salt.encode()).digest()
+    for start in range(0, len(tokens), 16):
+        block = struct.pack("<16i", *tokens[start : start + 16])
+        digest = hashlib.sha256(digest + block).digest()
+        key = f"{IDENTITY[:8].hex()}-{hashlib.sha256(b'TKV1' + IDENTITY + digest).hexdigest()}"
+        yield key, b"TKV1" + xxhash.xxh3_128_digest(key.encode() + block) + block
+
+
+async def test_both_tiers_hold_exactly_the_promised_bytes(tmp_path, valkey):
+    blocks = struct.pack("<16i", *range(16)), struct.pack("<16i", *range(16, 32))
+    promised = {
+        key: bytes.fromhex(header) + block
+        for (key, header), block in zip(STORED.items(), blocks, strict=True)
+    }
+    assert dict(documented("tenant", range(32))) == promised
+
+    async with open_tiered(cache_dir=tmp_path, cache_url=valkey.url) as runtime:
+        await runtime.generate(list(range(33)), max_tokens=1, cache_salt="tenant")
+    assert {path.name: path.read_bytes() for path in stored_files(tmp_path)} == promised
+    assert {key.decode(): valkey.client.get(key) for key in valkey.client.scan_iter()} == {
+        f"triolet-kv-1:{key}": value for key, value in promised.items()
+    }
+
+
+CPU = Compute(device="cpu", dtype="bfloat16", backend="cpu", threads=1)
+
+
+def identify(folder, **changes):
+    return _identity.identify(open_checkpoint(str(folder)), attrs.evolve(CPU, **changes), lambda: 0)
+
+
+@pytest.fixture
+def copy(tiny_checkpoint, tmp_path):
+    return shutil.copytree(tiny_checkpoint, tmp_path / "copy")
+
+
+def test_identity_ignores_the_path_and_the_threads(tiny_checkpoint, copy):
+    assert identify(copy, threads=7) == identify(tiny_checkpoint)
+
+
+def test_identity_follows_one_bit_of_the_weights(tiny_checkpoint, copy):
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-9] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    assert identify(copy) != identify(tiny_checkpoint)
+
+
+@pytest.mark.parametrize("change", [{"rope_theta": 12345}, {"rms_norm_eps": 1e-3}])
+def test_identity_follows_the_config(tiny_checkpoint, copy, change):
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | change))
+    assert identify(copy) != identify(tiny_checkpoint)
+
+
+def test_identity_follows_the_arithmetic(tiny_checkpoint, monkeypatch, tmp_path):
+    identities = [
+        identify(tiny_checkpoint),
+        identify(tiny_checkpoint, quantize="int8"),
+        identify(tiny_checkpoint, backend="torch"),
+        identify(tiny_checkpoint, backend="torch", dtype="float32"),
+    ]
+    monkeypatch.setattr(_jit, "CPU_FEATURES", _jit.CPU_FEATURES ^ {"avx512bf16"})
+    identities.append(identify(tiny_checkpoint))
+    source = shutil.copytree(_identity.Path(_identity.__file__).parent, tmp_path / "model")
+    monkeypatch.setattr(_identity, "__file__", str(source / "_identity.py"))
+    assert identify(tiny_checkpoint) == identities[-1]
+    (source / "_cpu/_attention.py").write_text("# Another kernel.")
+    identities.append(identify(tiny_checkpoint))
+    assert len(set(identities)) == len(identities)
+
+
+def test_a_model_from_the_hub_has_the_identity_of_its_plain_copy(tmp_path):
+    folder = open_checkpoint(REAL_MODEL).folder
+    for name in "config.json", "model.safetensors":
+        shutil.copyfile(folder / name, tmp_path / name)
+    assert identify(tmp_path) == identify(REAL_MODEL)
+    (tmp_path / "model.safetensors").unlink()

@@ -1,0 +1,1 @@
+"""The prefix cache's lower tiers: a folder, and Valkey or Redis. See ``docs/scaling.md``."""
