@@ -102,7 +102,9 @@ async def test_a_quota_smaller_than_the_prompt(tiny_checkpoint, tmp_path, cold):
     assert await ask_once(tiny_checkpoint, **place) == (cold, 0)
     sizes = [path.stat().st_size for path in stored_files(tmp_path)]
     assert 25_000 < sum(sizes) <= 50_000
-    assert await ask_once(tiny_checkpoint, **place) == (cold, len(sizes))
+    reply, reused = await ask_once(tiny_checkpoint, **place)
+    assert reply == cold
+    assert 45_000 // sizes[0] <= reused <= len(sizes)  # Eviction stops at nine tenths.
 
 
 # Kills itself when it has written half of its eighth block.
