@@ -21,6 +21,8 @@ def prepare_process(log_level: int = logging.INFO) -> None:
     # Neither has work for a pool of threads here, which would cost memory and start-up time.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # While a thread renders a long chat, the event loop waits this long after each system call.
+    sys.setswitchinterval(0.001)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # By default glibc grows a heap for each thread, and after one large body keeps the next.
         libc.mallopt(_M_ARENA_MAX, 1)
