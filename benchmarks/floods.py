@@ -47,8 +47,8 @@ def make_requests(most):
     def completion(headers="", **fields):
         return post("/v1/completions", {"prompt": "Hi", "max_tokens": 1} | fields, headers)
 
-    def chat(contents, path="/v1/chat/completions"):
-        messages = [{"role": "user", "content": content} for content in contents]
+    def chat(contents, path="/v1/chat/completions", **unused):  # A message is kept whole.
+        messages = [{"role": "user", "content": content, **unused} for content in contents]
         return post(path, {"messages": messages, "max_tokens": 1})
 
     wide = {"prompt": "Hi", "max_tokens": 1, "user": ASTRAL + text[: len(text) // 2]}
@@ -58,10 +58,10 @@ def make_requests(most):
         "60 kB of headers": completion("".join(f"x-{n}: {'a' * 2000}\r\n" for n in range(30))),
         "60 kB of query": post("/v1/completions?" + "a=1&" * 15_000, {"prompt": "Hi"}),
         "unused text": completion(user=text),
-        "unused astral text": completion(user=ASTRAL + text),
+        "unused astral text": chat(["Hi"], note=ASTRAL + text),
         "escaped astral text": completion(user=f"{text}\n{ASTRAL}"),
         "UTF-16": post("/v1/completions", json.dumps(wide).encode("utf-16")),
-        "tiny values": completion(user=[{str(n): ASTRAL} for n in range(24_000)]),
+        "tiny values": chat(["Hi"], note=[{str(n): ASTRAL} for n in range(24_000)]),
         "stops and biases": completion(
             stop=[f"{n}{ASTRAL}{'a' * 1000}" for n in range(128)],
             logit_bias=dict.fromkeys(range(8192), 0.5),

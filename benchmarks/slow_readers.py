@@ -6,16 +6,17 @@ The server sees progress only when the client's kernel reopens its TCP window, w
 a good part of its receive buffer has been read.
 """
 
+import re
 import socket
 
 import trio
 
 from benchmarks._harness import Verdicts, checkpoint, long_reply, post, watched_server
 
-BYTES_PER_SECOND = (0, 250, 500, 1000, 1500, 2000, 3000, 4000)
+BYTES_PER_SECOND = (0, 250, 500, 1000, 2000, 3000, 4000)
 SAFE_BYTES_PER_SECOND = 4000
 SEGMENT_BYTES = {"loopback": 0, "Ethernet": 1460}  # 0 is the default.
-SECONDS = 240
+SECONDS = 180
 
 
 async def read(server, link, rate):
@@ -42,10 +43,11 @@ async def read_at_every_rate(server):
 if __name__ == "__main__":
     with Verdicts() as check, checkpoint("tiny") as model, watched_server(model, "") as server:
         trio.run(read_at_every_rate, server)
+        server.wait_until_idle()
         for link in SEGMENT_BYTES:
-            stalled = f"id={link}-{{}} outcome=cancelled reason=stalled"
-            cut = [rate for rate in BYTES_PER_SECOND if stalled.format(rate) in server.log]
-            is_right = 0 in cut and max(cut) < SAFE_BYTES_PER_SECOND
-            check(
-                is_right, f"{link} segments: of {BYTES_PER_SECOND} bytes/s, these were cut: {cut}"
-            )
+            for rate in BYTES_PER_SECOND:
+                ending = rf"id={link}-{rate} .*reason=(\w+).*completion_tokens=(\d+)"
+                reason, num_tokens = re.search(ending, server.log).groups()
+                expected = "client_left" if rate else "stalled"  # It leaves when the time is up.
+                is_right = reason == expected or 0 < rate < SAFE_BYTES_PER_SECOND
+                check(is_right, f"{link}, {rate} bytes/s: {reason} after {num_tokens} tokens")

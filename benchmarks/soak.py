@@ -46,7 +46,7 @@ class Size:
     longest_timeout: float
 
 
-SIZES = {"tiny": Size(100_000, 32, "336MiB", 0.05), "real": Size(2000, 16, "672MiB", 0.5)}
+SIZES = {"tiny": Size(100_000, 32, "336MiB", 0.05), "real": Size(2000, 16, "640MiB", 0.5)}
 
 
 class Users:
