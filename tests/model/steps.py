@@ -62,7 +62,7 @@ def span(tokens, start=0, blocks=0, draws=1, sampling=GREEDY, num_prompt_tokens=
     if isinstance(blocks, int):
         blocks = range(blocks, blocks + -(-len(tokens) // BLOCK_TOKENS))
     tokens, blocks = array("i", tokens), array("i", blocks)
-    return Span(tokens, start, blocks, num_prompt_tokens, draws, sampling, mask)
+    return Span(tokens, start, blocks, num_prompt_tokens, draws, sampling, mask and (lambda: mask))
 
 
 def step(*spans):

@@ -18,7 +18,7 @@ RUN_TESTS = """
 import sys, numpy, pytest
 from triolet.model import _jit
 {setup}
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "-k", "{tests}", "tests/model/test_cpu.py"]))
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/test_cpu.py"]))
 """
 
 # AVX-512's tiles and its bfloat16 inputs, with plain arithmetic in place of its instructions.
@@ -29,25 +29,61 @@ _jit.CPU_FEATURES -= _vector.DOT_FEATURES
 _vector.float_input_type = lambda: numpy.uint16
 """
 
+IS_X86 = platform.machine() == "x86_64"
 OLDER_CPU = {
-    "x86_64": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma"}
-}.get(platform.machine(), {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+neon"})
+    "NUMBA_CPU_NAME": "haswell" if IS_X86 else "generic",
+    "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma" if IS_X86 else "+neon",
+}
+
+# Compiles the whole forward pass for a CPU with AVX-512, and runs none of it.
+ZEN_4 = {
+    "NUMBA_CPU_NAME": "znver4",
+    "NUMBA_CPU_FEATURES": "+sse2,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni",
+}
+COMPILE = """
+import numba
+from tests.checkpoints import TINY_CONFIG, describe
+from triolet.model import _jit
+from triolet.model._cpu import _backend, _forward
+
+state = _backend._lay_out(describe(TINY_CONFIG), True, _backend.Team(1))
+signature = tuple(map(numba.typeof, (state, 0, _backend._NO_STEP)))
+code = numba.njit(signature, **_jit._OPTIONS)(_forward.take_part).inspect_asm(signature)
+assert "vdpbf16ps" in code and "vpdpbusd" in code
+"""
 
 
-def test_the_kernels_pass_their_tests_with_other_tiles_and_for_an_older_cpu():
-    def run(setup, tests, environment):
+@pytest.fixture(scope="module")
+def outcomes():
+    """Processes for other targets, run side by side: most of their time is compiling."""
+
+    def run(program, environment):
         return subprocess.run(
-            [sys.executable, "-c", RUN_TESTS.format(setup=setup, tests=tests)],
+            [sys.executable, "-c", program],
             env=os.environ | environment,
             cwd=Path(__file__).parents[2],
             capture_output=True,
             text=True,
         )
 
-    runs = [(WIDE_TILES, "", {}), ("", "", OLDER_CPU)]
-    with ThreadPoolExecutor(len(runs)) as pool:  # Most of their time is compiling, on one core.
-        for result in pool.map(lambda arguments: run(*arguments), runs):
-            assert result.returncode == 0, result.stdout + result.stderr
+    with ThreadPoolExecutor(3) as pool:
+        yield {
+            "wide-tiles": pool.submit(run, RUN_TESTS.format(setup=WIDE_TILES), {}),
+            "older-cpu": pool.submit(run, RUN_TESTS.format(setup=""), OLDER_CPU),
+            "zen-4": pool.submit(run, COMPILE, ZEN_4) if IS_X86 else None,
+        }
+
+
+@pytest.mark.parametrize("target", ["wide-tiles", "older-cpu"])
+def test_the_kernels_pass_their_tests_for(target, outcomes):
+    result = outcomes[target].result()
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(not IS_X86, reason="Numba compiles only for this machine's family of CPUs")
+def test_the_forward_pass_compiles_for_avx512(outcomes):
+    result = outcomes["zen-4"].result()
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,11 @@ def inline(function: _F) -> _F:
     return cast(_F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
 
 
+def spliced(function: _F) -> _F:
+    """Mark a large kernel with one caller. Every level of calls compiles all below it again."""
+    return cast(_F, numba.njit(**_OPTIONS, inline="always")(function))
+
+
 def compiled(function: _F, *examples: object) -> _F:
     """Return *function* as machine code that runs without the GIL.
 

@@ -36,7 +36,7 @@ Logits = TypeVar("Logits")
 
 _VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MIB = 1 << 20
-_NUMBA_BYTES = 64 * _MIB
+_NUMBA_BYTES = 64 * _MIB  # To load compiled kernels, beyond importing it.
 _COMPILER_BYTES = 128 * _MIB
 _TRITON_BYTES = 768 * _MIB  # Its compiler, and what a step may take.
 

@@ -99,11 +99,6 @@ class _Emitter:
             vector = combine(self.pick(vector, vector, low), self.pick(vector, vector, high))
         return self.extract_element(vector, _I32(0))
 
-    def to_bfloat16(self, vector: Any) -> Any:
-        """Round to the nearest, with halves away from zero. The usual NaN stays NaN."""
-        bits = self.add(self.bitcast(vector, _WORDS), _words_of(0x8000))
-        return self.trunc(self.lshr(bits, _words_of(16)), ir.VectorType(_I16, LANES))
-
     def fma(self, x: Any, y: Any, z: Any) -> Any:
         return self.invoke("llvm.fmuladd.v16f32", _FLOATS, x, y, z)
 
@@ -152,16 +147,12 @@ def load(b: Any, array: Any, index: Any) -> Any:
 @_operation(types.none)
 def store(b: Any, array: Any, index: Any, vector: Any) -> None:
     """Write sixteen floats from ``array[index]`` on: as they are, as bfloat16 or as bytes."""
-    if b.kinds[0].dtype == types.uint16:
-        vector = b.to_bfloat16(vector)
+    if b.kinds[0].dtype == types.uint16:  # Halves round away from zero.
+        bits = b.add(b.bitcast(vector, _WORDS), _words_of(0x8000))
+        vector = b.trunc(b.lshr(bits, _words_of(16)), ir.VectorType(_I16, LANES))
     elif b.kinds[0].dtype == types.int8:
         vector = b.trunc(b.fptosi(vector, _WORDS), ir.VectorType(_I8, LANES))
     b.store(vector, b.pointer(0, vector.type), align=1)
-
-
-@_operation(types.uint16)
-def to_bfloat16(b: Any, number: Any) -> Any:
-    return b.extract_element(b.to_bfloat16(b.spread(number)), _I32(0))
 
 
 @_operation(_floats)
@@ -330,12 +321,12 @@ def multiply_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any
 @_operation(-1)
 def multiply_add_int8(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
     """Add `INT8_LINES` lines of weights times the inputs that they cover, to a tile of integers."""
-    totals, run = [], range(INT8_LINES)
-    for i, (row, panel) in enumerate(b.kinds[-1].cells):
-        ws = [b.load(b.gep(_lines(b, _WORDS)[panel], [_I32(line)]), align=4) for line in run]
-        xs = [_input_word(b, row, line) for line in run]
-        total = _dot_int8(b, b.bitcast(b.extract_value(tile, i), _WORDS), ws, xs)
-        totals.append(b.bitcast(total, _FLOATS))
+    totals, run = cgutils.unpack_tuple(b.builder, tile), range(INT8_LINES)
+    for panel, first in enumerate(_lines(b, _WORDS)):
+        ws = [b.load(b.gep(first, [_I32(line)]), align=4) for line in run]
+        for i in range(panel, len(totals), b.kinds[-1].panels):
+            xs = [_input_word(b, b.kinds[-1].cells[i][0], line) for line in run]
+            totals[i] = b.bitcast(_dot_int8(b, b.bitcast(totals[i], _WORDS), ws, xs), _FLOATS)
     return cgutils.pack_array(b.builder, totals)
 
 
@@ -374,6 +365,9 @@ class _Bfloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
+_BFLOATS = ir.VectorType(_Bfloat(), 2 * LANES)
+
+
 INT8_LINES = 4
 INT8_LIMIT = 124  # Rounding eight inputs may add 4 to their sum.
 _INT8_REGISTER_LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "dotprod": 4}  # Best first.
@@ -389,8 +383,8 @@ def float_input_type() -> type:
 
 def _dot_bfloat16(b: Any, total: Any, w: Any, x: Any) -> Any:
     if "avx512bf16" in CPU_FEATURES:
-        pairs = [b.bitcast(words, ir.VectorType(_Bfloat(), 2 * LANES)) for words in (w, x)]
-        return b.invoke("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return b.invoke(name, _FLOATS, total, *b.all_as(_BFLOATS, (w, x)))
     for half in 1, 0:  # What that instruction does, so that its kernels can be tested anywhere.
         total = b.fma(_widen(b, w, half), _widen(b, x, half), total)
     return total

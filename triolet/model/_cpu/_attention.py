@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model import _vector as v
 from triolet.model._cpu._products import STRIP, Floats, Words, share
-from triolet.model._jit import kernel
+from triolet.model._jit import inline, kernel, spliced
 from triolet.model._vector import GROUP, LANES
 
 assert BLOCK_TOKENS == LANES
+
+Bfloats = NDArray[np.uint16]
 
 CHUNK = 256  # Positions between two updates of the running softmax.
 ITEM_QUERIES = 48  # How many queries share a chunk while it is in the cache.
@@ -37,7 +39,18 @@ class Scratch(NamedTuple):
     sums: Floats  # [queries, padded head_dim]: of values times weights.
     totals: Floats  # [queries, LANES]: of weights.
     tops: Floats  # [queries]: the highest score so far.
-    starts: NDArray[np.int64]  # Where the keys of the chunk's blocks are in the pool.
+    starts: NDArray[np.int64]  # Where the chunk's blocks, and a few after it, are in the pool.
+
+
+class Job(NamedTuple):
+    """Consecutive tokens of one sequence, and the query heads that share one KV head."""
+
+    position: int  # Of the first token.
+    first_head: int
+    num_heads: int
+    head_dim: int
+    offset: int  # Of the KV head in a block, in words.
+    block_words: int
 
 
 def head_words(head_dim: int) -> int:
@@ -56,52 +69,36 @@ def rotate(head: Floats, turns: Floats) -> None:
 
 
 @kernel
-def store(head: NDArray[np.uint16], slot: int, key: Floats, value: Floats, is_last: bool) -> None:
+def store(head: Words, slot: int, key: Bfloats, value: Bfloats, is_last: bool) -> None:
     """Write one position of one head, in one layer of a block."""
-    keys, values = head[2 * slot :], head[len(key) * BLOCK_TOKENS :]
-    for pair in range(len(key) // 2):
-        keys[pair * 2 * LANES] = v.to_bfloat16(key[2 * pair])
-        keys[pair * 2 * LANES + 1] = v.to_bfloat16(key[2 * pair + 1])
-    # A tile gives the rest of the block a weight of zero, which would not hide NaN.
-    for position in range(slot, BLOCK_TOKENS if is_last else slot + 1):
-        for first in range(0, len(value), LANES):
-            line = values[first * BLOCK_TOKENS + position // 2 * 2 * LANES + position % 2 :]
-            for i, x in enumerate(value[first : first + LANES]):
-                line[2 * i] = v.to_bfloat16(x) if position == slot else 0
+    for line, pair in enumerate(key.view(np.int32)):
+        head[line * LANES + slot] = pair
+    for first in range(0, len(value), LANES):
+        start = (len(key) + first) * _PAIRS
+        lines = head[start + slot // 2 * LANES : start + _PAIRS * LANES]
+        halves = lines.view(np.uint16)[slot % 2 :]
+        for i, x in enumerate(value[first : first + LANES]):
+            halves[2 * i] = x
+        if is_last:  # A tile weighs the rest of the block by zero, which would not hide NaN.
+            for i in range(0 if slot % 2 else LANES):
+                halves[2 * i + 1] = 0
+            for i in range(LANES, len(lines), LANES):
+                v.store(lines, i, v.splat(0))
 
 
-@kernel
-def attend(
-    heads: Floats,
-    shape: tuple[int, int, int],
-    position: int,
-    pool: Words,
-    blocks: Words,
-    place: tuple[int, int],
-    scratch: Scratch,
-    member: int,
-) -> None:
-    """Replace the queries of consecutive tokens by what they attend to.
-
-    Args:
-        heads: A row of heads for each token.
-        shape: Where the heads that share one KV head start in a row, their number and their size.
-        position: That of the first token.
-        place: Where that KV head is in a block, and the size of a block, in words.
-    """
-    num_tokens, (column, group, head_dim) = len(heads), shape
-    queries, scores = scratch.queries[member], scratch.scores[member]
-    weights, sums = scratch.weights[member], scratch.sums[member]
-    totals, tops, starts = scratch.totals[member], scratch.tops[member], scratch.starts[member]
-    num_queries, end = num_tokens * group, position + num_tokens
+@spliced
+def attend(heads: Floats, job: Job, pool: Words, blocks: Words, own: Scratch, member: int) -> None:
+    """Replace the job's queries, in a row of *heads* for each token, by what they attend to."""
+    queries, scores, weights = own.queries[member], own.scores[member], own.weights[member]
+    sums, totals, tops = own.sums[member], own.totals[member], own.tops[member]
+    starts, size = own.starts[member], job.head_dim
+    num_queries, end = len(heads) * job.num_heads, job.position + len(heads)
+    scale = v.splat(v.LOG2_E / np.sqrt(size))
     for query in range(num_queries):
-        source = heads[query // group][column + query % group * head_dim :]
-        for i in range(0, head_dim, LANES):
-            v.store(
-                queries,
-                (i // GROUP, query, i % GROUP),
-                v.load(source, i) * v.splat(v.LOG2_E / head_dim**0.5),
-            )
+        token, head = divmod(query, job.num_heads)
+        for i in range(0, size, LANES):
+            scaled = v.load(heads, (token, (job.first_head + head) * size + i)) * scale
+            v.store(queries, (i // GROUP, query, i % GROUP), scaled)
             v.store(sums, (query, i), v.splat(0))
         v.store(totals, (query, 0), v.splat(0))
         tops[query] = -np.inf
@@ -110,73 +107,73 @@ def attend(
     for chunk in range(0, end, CHUNK):
         for i in range(len(starts)):
             block = blocks[min(chunk // BLOCK_TOKENS + i, (end - 1) // BLOCK_TOKENS)]
-            starts[i] = place[0] + block * place[1]
+            starts[i] = block * job.block_words + job.offset
         for tile in range(num_tiles):
             first, rows = share(0, num_queries, tile, num_tiles)
-            reach = min(position + (first + rows - 1) // group + 1 - chunk, CHUNK)
-            num_blocks = (reach + BLOCK_TOKENS - 1) // BLOCK_TOKENS
-            job = first, num_blocks, head_dim
-            _score(rows, queries, pool, starts, scores, job)
+            last = job.position + (first + rows - 1) // job.num_heads - chunk
+            num_blocks = min(last, CHUNK - 1) // BLOCK_TOKENS + 1
+            _score(rows, queries, pool, starts, scores, (first, num_blocks, size))
             for row in range(rows):
-                query = first + row
-                for i in range(max(0, position + query // group + 1 - chunk), num_blocks * LANES):
-                    scores[row, i] = -np.inf
-                top = v.splat(tops[query])
-                for i in range(0, num_blocks * LANES, LANES):
-                    top = v.maximum(top, v.load(scores, (row, i)))
-                before, tops[query] = tops[query], v.lane_max(top)
-                decay = v.exp2(v.splat(before - tops[query]))
-                top, total = v.splat(tops[query]), v.load(totals, (query, 0)) * decay
-                for i in range(0, num_blocks * LANES, LANES):
-                    weight = v.exp2(v.load(scores, (row, i)) - top)
-                    v.store(weights, (i // GROUP, row, i % GROUP), weight)
-                    total += weight
-                v.store(totals, (query, 0), total)
-                for i in range(0, head_dim, LANES):
-                    v.store(sums, (query, i), v.load(sums, (query, i)) * decay)
-            _gather(rows, weights, pool, starts, sums, job)
+                query, seen = first + row, scores[row, : max(0, num_blocks) * BLOCK_TOKENS]
+                for i in range(
+                    max(0, job.position + query // job.num_heads + 1 - chunk), len(seen)
+                ):
+                    seen[i] = -np.inf
+                tops[query] = _weigh(seen, weights, row, tops[query], totals[query], sums[query])
+            _gather(rows, weights, pool, starts, sums, (first, num_blocks, size))
 
     for query in range(num_queries):
-        scale = np.float32(1) / v.lane_sum(v.load(totals, (query, 0)))
-        result, source = heads[query // group][column + query % group * head_dim :], sums[query]
-        for i in range(head_dim):
-            result[i] = source[i] * scale
+        token, head = divmod(query, job.num_heads)
+        result, source = heads[token][(job.first_head + head) * size :], sums[query]
+        inverse = np.float32(1) / v.lane_sum(v.load(totals, (query, 0)))
+        for i in range(size):
+            result[i] = source[i] * inverse
+
+
+@inline
+def _weigh(scores: Floats, weights: Any, row: int, top: float, total: Floats, sums: Floats) -> Any:
+    """Take a chunk into one query's running softmax, and return its new highest score."""
+    tops = v.splat(top)
+    for i in range(0, len(scores), LANES):
+        tops = v.maximum(tops, v.load(scores, i))
+    new_top = v.lane_max(tops)
+    decay = v.exp2(v.splat(top - new_top))
+    lanes = v.load(total, 0) * decay
+    for i in range(0, len(scores), LANES):
+        weight = v.exp2(v.load(scores, i) - v.splat(new_top))
+        v.store(weights, (i // GROUP, row, i % GROUP), weight)
+        lanes += weight
+    v.store(total, 0, lanes)
+    for i in range(0, len(sums), LANES):
+        v.store(sums, i, v.load(sums, i) * decay)
+    return new_top
 
 
 @v.for_any_rows(v.TALLEST)
-def _score(zeros: Any, queries: Any, pool: Words, starts: Any, scores: Floats, job: Any) -> None:
-    first, num_blocks, head_dim = job
-    step = v.num_panels(zeros)
-    for block in range(0, num_blocks, step):
-        total = zeros
-        a, b, next_a, next_b = (
-            starts[block],
-            starts[block + 1],
-            starts[block + 2],
-            starts[block + 3],
-        )
+def _score(zeros: Any, queries: Any, pool: Words, starts: Any, scores: Floats, shape: Any) -> None:
+    first, num_blocks, head_dim = shape
+    for block in range(0, num_blocks, v.num_panels(zeros)):
+        total, a, b = zeros, starts[block], starts[block + 1]
+        next_a, next_b = starts[block + 2], starts[block + 3]
         for group in range((head_dim + GROUP - 1) // GROUP):
             for i in range(0, min(GROUP, head_dim - group * GROUP), 2):
-                line = (group * GROUP + i) * _PAIRS
+                line, place = (group * GROUP + i) * _PAIRS, (group, first, i)
                 v.prefetch(pool, (next_a + line, next_b + line), total)
-                total = v.multiply_add(
-                    pool, (a + line, b + line), queries, (group, first, i), total
-                )
+                total = v.multiply_add(pool, (a + line, b + line), queries, place, total)
         v.store_tile(scores, (0, block * BLOCK_TOKENS), total)
 
 
 @v.for_any_rows(v.TALLEST)
-def _gather(zeros: Any, weights: Any, pool: Words, starts: Any, sums: Floats, job: Any) -> None:
-    first, num_blocks, head_dim = job
+def _gather(zeros: Any, weights: Any, pool: Words, starts: Any, sums: Floats, shape: Any) -> None:
+    first, num_blocks, head_dim = shape
     for dimension in range(0, head_dim, v.num_panels(zeros) * LANES):
-        total = v.load_tile(sums, (first, dimension), zeros)
+        total, offset = v.load_tile(sums, (first, dimension), zeros), head_dim + dimension
         for block in range(num_blocks):
-            panel = starts[block] + (head_dim + dimension) * _PAIRS
-            coming = starts[block + 2] + (head_dim + dimension) * _PAIRS
+            here, coming = starts[block], starts[block + 2]
             group, position = divmod(block * BLOCK_TOKENS, GROUP)
             for pair in range(_PAIRS):
-                line, other = pair * LANES, (_PAIRS + pair) * LANES
-                v.prefetch(pool, (coming + line, coming + other), total)
-                place = group, 0, position + 2 * pair
-                total = v.multiply_add(pool, (panel + line, panel + other), weights, place, total)
+                a = offset * _PAIRS + pair * LANES
+                b, place = a + _PAIRS * LANES, (group, 0, position + 2 * pair)
+                v.prefetch(pool, (coming + a, coming + b), total)
+                total = v.multiply_add(pool, (here + a, here + b), weights, place, total)
         v.store_tile(sums, (first, dimension), total)

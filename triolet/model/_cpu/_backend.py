@@ -117,15 +117,13 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
     block_words = len(model.layers) * model.num_kv_heads * head_words
     header["block_words"] = round_up(block_words, mmap.PAGESIZE // 4)
 
-    def wide(size: int) -> int:
-        """Room for padding, and a cache line more, so that rows fall in different cache sets."""
-        return round_up(size, 2 * GROUP) + GROUP
-
-    rows, members, layer = MAX_STEP_TOKENS, len(team.board) - 2, model.layers[0]
-    inputs = wide(max(linear.inputs for linear in layer.linears))
+    rows, members, layer = MAX_STEP_TOKENS, team.size, model.layers[0]
+    groups = -(-max(linear.inputs for linear in layer.linears) // GROUP)
+    outputs = max(linear.outputs for linear in layer.linears)
     floats = v.float_input_type()
     queries = max(_attention.ITEM_QUERIES, model.num_heads // model.num_kv_heads)
     head_dim, hidden = round_up(model.head_dim, STRIP), round_up(model.hidden_size, GROUP)
+    # Rows and groups of a slightly odd size don't all fall in the same sets of the cache.
     return _forward.State(
         header=header,
         board=team.board,
@@ -140,22 +138,22 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
         runs=_zeros(rows, 2, dtype=np.int64),
         hidden=_zeros(rows, hidden),
         turns=_zeros(rows, model.head_dim),
-        heads=_zeros(rows, wide(model.num_heads * model.head_dim)),
+        heads=_zeros(rows, round_up(model.num_heads * model.head_dim, GROUP) + v.LANES),
         x=_products.Inputs(
-            values=_zeros(inputs // GROUP, rows + 5, GROUP, dtype=np.int8 if quantized else floats),
-            scales=_zeros(rows, inputs // GROUP),
-            offsets=_zeros(rows, inputs // GROUP, dtype=np.int32),
+            values=_zeros(groups, rows + 5, GROUP, dtype=np.int8 if quantized else floats),
+            scales=_zeros(rows, groups),
+            offsets=_zeros(rows, groups, dtype=np.int32),
         ),
-        out=_zeros(rows, wide(max(linear.outputs for linear in layer.linears))),
+        out=_zeros(rows, round_up(outputs, GROUP) + v.LANES),
         logits=_zeros(MAX_STEP_DRAWS, round_up(model.vocab_size, STRIP)),
         scratch=_attention.Scratch(
             queries=_zeros(members, -(-head_dim // GROUP), queries, GROUP, dtype=floats),
-            scores=_zeros(members, v.TALLEST, _attention.CHUNK + STRIP),
+            scores=_zeros(members, v.TALLEST, _attention.CHUNK + v.LANES),
             weights=_zeros(members, _attention.CHUNK // GROUP, v.TALLEST, GROUP, dtype=floats),
             sums=_zeros(members, queries, head_dim),
             totals=_zeros(members, queries, v.LANES),
             tops=_zeros(members, round_up(queries, STRIP)),
-            starts=_zeros(members, 2 * _attention.CHUNK // BLOCK_TOKENS, dtype=np.int64),
+            starts=_zeros(members, _attention.CHUNK // BLOCK_TOKENS + 8, dtype=np.int64),
         ),
     )
 

@@ -17,7 +17,7 @@ from triolet._protocol import BLOCK_TOKENS
 from triolet.model import _vector as v
 from triolet.model._cpu import _attention, _products, _team
 from triolet.model._cpu._products import Floats, Inputs, Words
-from triolet.model._jit import inline, kernel
+from triolet.model._jit import inline, kernel, spliced
 from triolet.model._vector import LANES
 
 
@@ -55,7 +55,7 @@ HEADER = np.dtype(
         *_integers("hidden_size mlp_size num_heads num_kv_heads head_dim num_layers"),
         *_integers("vocab_size head_words block_words num_blocks"),
         *_integers("pool left blocks"),  # Addresses.
-        *_integers("num_spans num_draws num_live num_runs"),
+        *_integers("num_spans blocks_length num_draws num_live num_runs"),
     ]
 )
 ROW = np.dtype(_integers("token position span first_block is_last draw"))  # A draw's index, or -1.
@@ -124,6 +124,7 @@ def _list_rows(header: Any, rows: Any, live: Any, max_draws: int, step: Any) -> 
         if not 0 <= block < header.num_blocks:
             return False
     header.left, header.blocks, header.num_spans = v.address(left), v.address(blocks), len(left)
+    header.blocks_length = len(blocks)
     header.num_live = header.num_draws = index = first_block = 0
     for span in range(len(left)):
         start, end = spans[4 * span], spans[4 * span + 1]
@@ -200,7 +201,7 @@ def _select(header: Any, rows: Any, live: Any, runs: Any, only_drawn: bool) -> N
     header.num_live, header.num_runs = num_live, num_runs
 
 
-@inline
+@spliced
 def _work(state: State, member: int, phase: int, item: int) -> None:
     header, op, argument = state.header[0], state.phases[phase, 0], state.phases[phase, 1]
     if op == Op.MULTIPLY or op == Op.LOGITS:
@@ -264,13 +265,17 @@ def _store(header: Any, row: Any, layer: int, qkv: Floats, turns: Floats, heads:
         _attention.rotate(qkv[head * size : (head + 1) * size], turns)
     for i in range(0, header.num_heads * size, LANES):
         v.store(heads, i, v.load(qkv, i))
-    block = v.words_at(header.blocks, 0)[row.first_block + row.position // BLOCK_TOKENS]
+    floats = qkv[header.num_heads * size :]
+    halves = floats.view(np.uint16)
+    for i in range(0, 2 * num_kv_heads * size, LANES):
+        v.store(halves, i, v.load(floats, i))
+    number, slot = divmod(row.position, BLOCK_TOKENS)
+    block = v.words_at(header.blocks, header.blocks_length)[row.first_block + number]
+    pool = v.words_at(header.pool, header.num_blocks * header.block_words)
     for head in range(num_kv_heads):
         start = block * header.block_words + (layer * num_kv_heads + head) * header.head_words
-        target = v.words_at(header.pool + 4 * start, header.head_words).view(np.uint16)
-        key = qkv[(header.num_heads + head) * size :]
-        value = key[num_kv_heads * size :]
-        _attention.store(target, row.position % BLOCK_TOKENS, key[:size], value[:size], row.is_last)
+        key, value = halves[head * size :], halves[(num_kv_heads + head) * size :]
+        _attention.store(pool[start:], slot, key[:size], value[:size], row.is_last)
 
 
 @kernel
@@ -279,9 +284,15 @@ def _attend(state: State, member: int, layer: int, item: int) -> None:
     header = state.header[0]
     kv_head, run = divmod(item, header.num_runs)
     first, end = state.runs[run, 0], state.runs[run, 1]
-    row, group = state.rows[first], header.num_heads // header.num_kv_heads
-    heads = state.heads[first:end]
-    place = (layer * header.num_kv_heads + kv_head) * header.head_words, header.block_words
-    pool, blocks = v.words_at(header.pool, 0), v.words_at(header.blocks + 4 * row.first_block, 0)
-    shape = kv_head * group * header.head_dim, group, header.head_dim
-    _attention.attend(heads, shape, row.position, pool, blocks, place, state.scratch, member)
+    row, num_heads = state.rows[first], header.num_heads // header.num_kv_heads
+    job = _attention.Job(
+        position=row.position,
+        first_head=kv_head * num_heads,
+        num_heads=num_heads,
+        head_dim=header.head_dim,
+        offset=(layer * header.num_kv_heads + kv_head) * header.head_words,
+        block_words=header.block_words,
+    )
+    pool = v.words_at(header.pool, header.num_blocks * header.block_words)
+    blocks = v.words_at(header.blocks, header.blocks_length)[row.first_block :]
+    _attention.attend(state.heads[first:end], job, pool, blocks, state.scratch, member)

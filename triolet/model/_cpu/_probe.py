@@ -15,9 +15,13 @@ _logger = logging.getLogger("triolet")
 
 def check_dot_products(quantized: bool) -> None:
     """Give up all special instructions if one that this model would use computes wrongly."""
-    is_right = v.float_input_type() is np.float32 or _bfloat16_is_right()
-    if not is_right or (quantized and not _int8_is_right()):
-        _logger.warning("this CPU's dot products failed a check, so slower kernels are used")
+    try:
+        if v.float_input_type() is np.uint16 and not _bfloat16_is_right():
+            raise ArithmeticError("bfloat16 came out wrong")
+        if quantized and not _int8_is_right():
+            raise ArithmeticError("int8 came out wrong")
+    except Exception as error:  # Also whatever an LLVM that lacks the instruction raises.
+        _logger.warning("using slower kernels, since this CPU's dot products failed: %r", error)
         _jit.CPU_FEATURES -= v.DOT_FEATURES
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triolet.model import _vector as v
-from triolet.model._jit import inline, kernel
+from triolet.model._jit import inline, kernel, spliced
 from triolet.model._vector import GROUP, LANES
 
 Floats = NDArray[np.float32]
@@ -186,12 +186,12 @@ def _int8_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> 
         for group in range(lines // (_GROUP_LINES + 1)):
             exact = v.fill_rows(x.offsets, (row, group), zeros)
             for line in range(0, _GROUP_LINES, v.INT8_LINES):
-                for _ in range(v.INT8_LINES):
-                    v.prefetch(weights, (coming, coming + gap), total)
-                    coming += pace
+                for i in range(0, v.INT8_LINES * LANES, LANES):
+                    v.prefetch(weights, (coming + i, coming + gap + i), total)
                 place = group, row, 4 * line
                 exact = v.multiply_add_int8(weights, (here, here + gap), x.values, place, exact)
                 here += v.INT8_LINES * LANES
+                coming += v.INT8_LINES * pace
             v.prefetch(weights, (coming, coming + gap), total)
             total = v.scale_add(weights, (here, here + gap), x.scales, (row, group), exact, total)
             here += LANES
@@ -234,7 +234,7 @@ def count_items(product: Any, num_rows: int) -> int:
     return int((num_rows + _BAND - 1) // _BAND * (product.outputs // STRIP))
 
 
-@inline
+@spliced
 def multiply(
     x: Inputs, weights: Words, biases: Floats, out: Floats, product: Any, num_rows: int, item: int
 ) -> None:

@@ -19,11 +19,13 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
+from triolet._errors import StartupError
 from triolet.model._jit import inline
-from triolet.model._vector import atomic_add, atomic_load, atomic_store, pause
+from triolet.model._vector import address, atomic_add, atomic_load, atomic_store, pause
 
 Board = NDArray[np.int64]  # A row for each member's ticket, then these two.
 _UNFINISHED, _STATUS = -2, -1
+_IN_STEP, _CLOSED, _READER, _WRITER = range(4)  # The status row's columns.
 _ROW_WORDS = 16  # Two cache lines, since CPUs fetch them in pairs.
 _BITS = 24
 _MASK = (1 << _BITS) - 1
@@ -31,7 +33,7 @@ _SPINS, _YIELDS, _NAP_MICROSECONDS = 200, 200, 50
 NO_ITEM = -1
 
 _read, _write = (
-    types.ExternalFunction(name, types.intp(types.intc, types.uintp, types.intp))
+    types.ExternalFunction(name, types.intp(types.intc, types.intp, types.intp))
     for name in ("read", "write")
 )
 _sched_yield = types.ExternalFunction("sched_yield", types.intc())
@@ -42,55 +44,62 @@ class Team:
     """The calling thread, as member 0, and helpers that sleep on a pipe between steps."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         self.board: Board = np.zeros((size + 2, _ROW_WORDS), np.int64)
         self._helpers: list[threading.Thread] = []
         self._pipe: tuple[int, ...] = ()
 
     def start(self, work: Callable[[int], object]) -> None:
         """Run ``work(member)`` in each helper's thread; it must loop on `wait_for_step`."""
-        self.board[_STATUS, 1:3] = self._pipe = os.pipe()
-        for member in range(1, len(self.board) - 2):
-            helper = threading.Thread(target=work, args=(member,), name="triolet-cpu", daemon=True)
-            helper.start()
-            self._helpers.append(helper)
+        self.board[_STATUS, [_READER, _WRITER]] = self._pipe = os.pipe()
+        try:
+            for member in range(1, self.size):
+                helper = threading.Thread(None, work, "triolet-cpu", (member,), daemon=True)
+                helper.start()
+                self._helpers.append(helper)
+        except RuntimeError as error:
+            self.close()
+            raise StartupError(f"{error}; lower --threads from {self.size}") from None
 
     def close(self) -> None:
         if self._pipe:
             (reader, writer), self._pipe = self._pipe, ()
-            os.close(writer)
+            self.board[_STATUS, _CLOSED] = 1
+            os.write(writer, bytes(self.size))
             while self._helpers:
                 self._helpers.pop().join()
             os.close(reader)
+            os.close(writer)
 
 
 @inline
 def start_step(board: Board) -> None:
-    atomic_store(board, (len(board) + _STATUS, 0), 1)
-    # Any bytes will do: each wakes one helper.
-    _write(board[_STATUS, 2], board.ctypes.data, len(board) - 3)
+    atomic_store(board, (len(board) + _STATUS, _IN_STEP), 1)
+    _write(board[_STATUS, _WRITER], address(board), len(board) - 3)  # Any byte wakes one helper.
 
 
 @inline
 def wait_for_step(board: Board, member: int) -> bool:
     """Sleep until there may be work, or return False if the team has been closed."""
-    return bool(_read(board[_STATUS, 1], board[member, 1:].ctypes.data, 1) != 0)
+    _read(board[_STATUS, _READER], address(board[member, 1:]), 1)
+    return not atomic_load(board, (len(board) + _STATUS, _CLOSED))
 
 
 @inline
 def end_step(board: Board) -> None:
-    atomic_store(board, (len(board) + _STATUS, 0), 0)
+    atomic_store(board, (len(board) + _STATUS, _IN_STEP), 0)
 
 
 @inline
 def in_step(board: Board) -> bool:
-    return bool(atomic_load(board, (len(board) + _STATUS, 0)))
+    return bool(atomic_load(board, (len(board) + _STATUS, _IN_STEP)))
 
 
 @inline
 def open_phase(board: Board, phase: int, num_items: int) -> None:
     size = len(board) - 2
     atomic_store(board, (len(board) + _UNFINISHED, 0), num_items)
-    for member in range(size):
+    for member in range(size):  # The last share is never empty, so the phase can't end meanwhile.
         first, end = num_items * member // size, num_items * (member + 1) // size
         atomic_store(board, (member, 0), (phase << _BITS | end) << _BITS | first)
 
