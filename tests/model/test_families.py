@@ -17,7 +17,10 @@ from triolet.model._families import describe
 from triolet.model._load import Compute, load_model
 
 TOKENS = array("i", np.random.default_rng(0).integers(3, 320, 300).tolist())
-BACKENDS = {"torch": (Compute(backend="torch", device="cpu", dtype="float32"), 2e-4)}
+BACKENDS = {
+    "torch": (Compute(backend="torch", device="cpu", dtype="float32"), 2e-4),
+    "cpu": (Compute(backend="cpu"), 0.08),
+}
 
 
 def our_logits(folder, compute, length, chunk=50, max_context=None):
@@ -48,6 +51,13 @@ def test_logits_match(tmp_path, name, backend):
     assert_matches(
         our_logits(tmp_path, compute, 120 if name == "phi4" else 300), reference, tolerance
     )
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+def test_a_sliding_window_gives_the_same_bits_however_the_prompt_is_cut(tmp_path, name):
+    save_family(name, tmp_path)
+    whole, by_token = (our_logits(tmp_path, BACKENDS["cpu"][0], 300, chunk) for chunk in (60, 1))
+    assert np.array_equal(whole, by_token)
 
 
 def test_longrope_takes_its_long_frequencies_when_a_long_context_is_served(tmp_path):

@@ -78,10 +78,6 @@ class Architecture:
         return *(linear for layer in self.layers for linear in layer.linears), self.head
 
     @property
-    def rope_frequencies(self) -> tuple[float, ...]:
-        return self.layers[0].rope.frequencies
-
-    @property
     def norm_sizes(self) -> dict[str, int]:
         """Every norm's weight, with its length."""
         sizes = dict.fromkeys(self.norms, self.hidden_size)

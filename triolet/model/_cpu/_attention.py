@@ -46,6 +46,8 @@ class Job(NamedTuple):
     """Consecutive tokens of one sequence, and the query heads that share one KV head."""
 
     position: int  # Of the first token.
+    window: int  # How many positions a token sees.
+    scale: float  # Of the scores.
     first_head: int
     num_heads: int
     head_dim: int
@@ -93,7 +95,7 @@ def attend(heads: Floats, job: Job, pool: Words, blocks: Words, own: Scratch, me
     sums, totals, tops = own.sums[member], own.totals[member], own.tops[member]
     starts, size = own.starts[member], job.head_dim
     num_queries, end = len(heads) * job.num_heads, job.position + len(heads)
-    scale = v.splat(v.LOG2_E / np.sqrt(size))
+    scale = v.splat(v.LOG2_E * job.scale)
     for query in range(num_queries):
         token, head = divmod(query, job.num_heads)
         for i in range(0, size, LANES):
@@ -101,10 +103,10 @@ def attend(heads: Floats, job: Job, pool: Words, blocks: Words, own: Scratch, me
             v.store(queries, (i // GROUP, query, i % GROUP), scaled)
             v.store(sums, (query, i), v.splat(0))
         v.store(totals, (query, 0), v.splat(0))
-        tops[query] = -np.inf
+        tops[query] = -1e30  # Finite, since a query may see nothing of a chunk.
 
     num_tiles = (num_queries + v.TALLEST - 1) // v.TALLEST
-    for chunk in range(0, end, CHUNK):
+    for chunk in range(max(0, job.position + 1 - job.window) // CHUNK * CHUNK, end, CHUNK):
         for i in range(len(starts)):
             block = blocks[min(chunk // BLOCK_TOKENS + i, (end - 1) // BLOCK_TOKENS)]
             starts[i] = block * job.block_words + job.offset
@@ -115,9 +117,10 @@ def attend(heads: Floats, job: Job, pool: Words, blocks: Words, own: Scratch, me
             _score(rows, queries, pool, starts, scores, (first, num_blocks, size))
             for row in range(rows):
                 query, seen = first + row, scores[row, : max(0, num_blocks) * BLOCK_TOKENS]
-                for i in range(
-                    max(0, job.position + query // job.num_heads + 1 - chunk), len(seen)
-                ):
+                reach = job.position + query // job.num_heads + 1 - chunk
+                for i in range(min(reach - job.window, len(seen))):
+                    seen[i] = -np.inf
+                for i in range(max(0, reach), len(seen)):
                     seen[i] = -np.inf
                 tops[query] = _weigh(seen, weights, row, tops[query], totals[query], sums[query])
             _gather(rows, weights, pool, starts, sums, (first, num_blocks, size))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from triolet.model._cpu._team import Team
 from triolet.model._pool import HostPool, map_memory, round_up
 from triolet.model._vector import GROUP
 
+_GATES = {"silu": (1, 0), "gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 _NO_STEP = array("i"), array("i"), array("i"), bytearray()
 
 
@@ -99,6 +100,12 @@ def _linears(model: Architecture) -> tuple[Linear, ...]:
     return model.linears if model.embedding == model.head else (*model.linears, model.embedding)
 
 
+def _norms(model: Architecture) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+    """The names of those before products, those after them and those of heads, each in order."""
+    after = [name for layer in model.layers for name in layer.post_norms or ()]
+    return model.norms, after, [name for layer in model.layers for name in layer.head_norms or ()]
+
+
 def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State:
     products, num_words, num_biases = [], 0, 0
     for linear in _linears(model):
@@ -112,6 +119,11 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
     header = np.zeros(1, _forward.HEADER)
     for name in "norm_epsilon", "hidden_size", "mlp_size", "num_heads", "num_kv_heads", "head_dim":
         header[name] = getattr(model, name)
+    header["attention_scale"], header["embedding_scale"] = (
+        model.attention_scale,
+        model.embedding_scale,
+    )
+    header["gate_linear"], header["gate_cubic"] = _GATES[model.activation]
     header["num_layers"], header["vocab_size"] = len(model.layers), model.vocab_size
     header["head_words"] = head_words = _attention.head_words(model.head_dim)
     block_words = len(model.layers) * model.num_kv_heads * head_words
@@ -123,6 +135,12 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
     floats = v.float_input_type()
     queries = max(_attention.ITEM_QUERIES, model.num_heads // model.num_kv_heads)
     head_dim, hidden = round_up(model.head_dim, STRIP), round_up(model.hidden_size, GROUP)
+    ropes = list(dict.fromkeys(each.rope for each in model.layers))
+    frequencies = _zeros(len(ropes), model.head_dim // 2)
+    for row, rope in zip(frequencies, ropes, strict=True):
+        row[: len(rope.frequencies)] = rope.frequencies
+    views = [(each.window or 2**62, ropes.index(each.rope)) for each in model.layers]
+    before, after, of_heads = _norms(model)
     # Rows and groups of a slightly odd size don't all fall in the same sets of the cache.
     return _forward.State(
         header=header,
@@ -131,13 +149,17 @@ def _lay_out(model: Architecture, quantized: bool, team: Team) -> _forward.State
         products=np.array(products, _products.PRODUCT),
         weights=_zeros(num_words, dtype=np.int32),
         biases=_zeros(num_biases),
-        norms=_zeros(len(model.norms), hidden),
-        frequencies=np.array(model.rope_frequencies, np.float32),
+        norms=_zeros(len(before), hidden),
+        post_norms=_zeros(len(after), hidden),
+        head_norms=_zeros(len(of_heads), model.head_dim),
+        layers=np.array(views, _forward.LAYER),
+        ropes=np.array([(rope.scale, len(rope.frequencies)) for rope in ropes], _forward.ROPE),
+        frequencies=frequencies,
         rows=_zeros(rows, dtype=_forward.ROW),
         live=_zeros(rows, dtype=np.int64),
         runs=_zeros(rows, 2, dtype=np.int64),
         hidden=_zeros(rows, hidden),
-        turns=_zeros(rows, model.head_dim),
+        turns=_zeros(rows, len(ropes), model.head_dim),
         heads=_zeros(rows, round_up(model.num_heads * model.head_dim, GROUP) + v.LANES),
         x=_products.Inputs(
             values=_zeros(groups, rows + 5, GROUP, dtype=np.int8 if quantized else floats),
@@ -171,5 +193,7 @@ def _load(
             pack(state.x, state.weights, product, first, rows)
         if linear.bias:
             state.biases[product["bias"] :][: linear.outputs] = checkpoint.read_bias(linear)
-    for norm, name in zip(state.norms, model.norms, strict=True):
-        norm[: model.hidden_size] = checkpoint.read(name)
+    tables = state.norms, state.post_norms, state.head_norms
+    for table, names in zip(tables, _norms(model), strict=True):
+        for norm, weight in zip(table, map(checkpoint.read_norm, names), strict=True):
+            norm[: len(weight)] = weight

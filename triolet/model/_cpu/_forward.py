@@ -51,13 +51,17 @@ def _integers(names: str) -> list[tuple[str, type]]:
 
 HEADER = np.dtype(
     [
-        ("norm_epsilon", np.float64),
+        *((name, np.float64) for name in ("norm_epsilon", "attention_scale", "embedding_scale")),
+        # The activation is ``x * sigmoid(linear * x + cubic * x**3)``, for SiLU and GELU alike.
+        *((name, np.float64) for name in ("gate_linear", "gate_cubic")),
         *_integers("hidden_size mlp_size num_heads num_kv_heads head_dim num_layers"),
         *_integers("vocab_size head_words block_words num_blocks"),
         *_integers("pool left blocks"),  # Addresses.
         *_integers("num_spans blocks_length num_draws num_live num_runs"),
     ]
 )
+LAYER = np.dtype(_integers("window rope"))
+ROPE = np.dtype([("scale", np.float32), ("num_pairs", np.int32)])
 ROW = np.dtype(_integers("token position span first_block is_last draw"))  # A draw's index, or -1.
 
 
@@ -71,12 +75,16 @@ class State(NamedTuple):
     weights: Words
     biases: Floats
     norms: Floats  # [norms, hidden_size]
-    frequencies: Floats
+    post_norms: Floats  # [2 * layers or none, hidden_size]
+    head_norms: Floats  # [2 * layers or none, head_dim]
+    layers: NDArray[Any]
+    ropes: NDArray[Any]
+    frequencies: Floats  # [ropes, pairs]
     rows: NDArray[Any]
     live: NDArray[np.int64]
     runs: NDArray[np.int64]  # The first and the end of rows that attend together.
     hidden: Floats  # [rows, hidden_size]
-    turns: Floats  # [rows, head_dim]: cosines and sines for RoPE.
+    turns: Floats  # [rows, ropes, head_dim]: cosines and sines for RoPE.
     heads: Floats  # [rows, heads * head_dim]: queries, and then what they attended to.
     x: Inputs  # [slots, inputs]
     out: Floats  # [slots, outputs]
@@ -221,16 +229,22 @@ def _work_on_row(state: State, op: int, argument: int, slot: int) -> None:
     header, index = state.header[0], state.live[slot]
     row, hidden, out = state.rows[index], state.hidden[index], state.out[slot]
     if op == Op.STORE:
-        return _store(header, row, argument, out, state.turns[index], state.heads[index])
+        _rotate(state, argument, index, out)
+        return _store(header, row, argument, out, state.heads[index])
     size = header.hidden_size
     if op == Op.EMBED:
         _products.unpack(state.x, state.weights, state.products[argument], row.token, hidden)
+        for i in range(0, size, LANES):
+            v.store(hidden, i, v.load(hidden, i) * v.splat(header.embedding_scale))
         _norm(header, hidden, state.norms[0], out)
-        for i, frequency in enumerate(state.frequencies):
-            angle = np.float32(row.position) * frequency
-            state.turns[index, i] = np.cos(angle)
-            state.turns[index, i + len(state.frequencies)] = np.sin(angle)
+        for which, rope in enumerate(state.ropes):
+            for i in range(rope.num_pairs):
+                angle = np.float32(row.position) * state.frequencies[which, i]
+                state.turns[index, which, i] = np.cos(angle) * rope.scale
+                state.turns[index, which, i + rope.num_pairs] = np.sin(angle) * rope.scale
     elif op == Op.ADD_AND_NORM:
+        if len(state.post_norms):
+            _norm(header, out, state.post_norms[argument - 1], out)
         for i in range(0, size, LANES):
             v.store(hidden, i, v.load(hidden, i) + v.load(out, i))
         _norm(header, hidden, state.norms[argument], out)
@@ -238,9 +252,13 @@ def _work_on_row(state: State, op: int, argument: int, slot: int) -> None:
             slot = row.draw  # Logits keep their places, whoever has left.
     elif op == Op.ACTIVATE:
         size = header.mlp_size
+        linear, cubic = (
+            v.splat(header.gate_linear * v.LOG2_E),
+            v.splat(header.gate_cubic * v.LOG2_E),
+        )
         for i in range(0, size, LANES):
             gate, up = v.load(out, i), v.load(out, size + i)
-            power = v.splat(0) - v.maximum(v.splat(-126), gate * v.splat(v.LOG2_E))
+            power = v.splat(0) - v.maximum(v.splat(-126), gate * v.fma(gate * cubic, gate, linear))
             v.store(out, i, gate * up / (v.splat(1) + v.exp2(power)))
     else:
         out, size = state.heads[index], header.num_heads * header.head_dim
@@ -258,11 +276,26 @@ def _norm(header: Any, hidden: Floats, weight: Floats, out: Floats) -> None:
 
 
 @kernel
-def _store(header: Any, row: Any, layer: int, qkv: Floats, turns: Floats, heads: Floats) -> None:
-    """Rotate a row's queries and keys. Keep the queries, and put the rest in the pool."""
+def _rotate(state: State, layer: int, index: int, qkv: Floats) -> None:
+    """Norm a row's query and key heads, if the model does that, and apply RoPE to them."""
+    header, which = state.header[0], state.layers[layer].rope
+    size, turned = header.head_dim, 2 * state.ropes[which].num_pairs
+    for number in range(header.num_heads + header.num_kv_heads):
+        head = qkv[number * size : (number + 1) * size]
+        if len(state.head_norms):
+            weight, squares = state.head_norms[2 * layer + (number >= header.num_heads)], 0.0
+            for x in head:
+                squares += x * x
+            scale = np.float32(1 / np.sqrt(squares / size + header.norm_epsilon))
+            for i in range(size):
+                head[i] *= scale * weight[i]
+        _attention.rotate(head[:turned], state.turns[index, which])
+
+
+@kernel
+def _store(header: Any, row: Any, layer: int, qkv: Floats, heads: Floats) -> None:
+    """Keep a row's queries, and put its keys and values in the pool."""
     size, num_kv_heads = header.head_dim, header.num_kv_heads
-    for head in range(header.num_heads + num_kv_heads):
-        _attention.rotate(qkv[head * size : (head + 1) * size], turns)
     for i in range(0, header.num_heads * size, LANES):
         v.store(heads, i, v.load(qkv, i))
     floats = qkv[header.num_heads * size :]
@@ -287,6 +320,8 @@ def _attend(state: State, member: int, layer: int, item: int) -> None:
     row, num_heads = state.rows[first], header.num_heads // header.num_kv_heads
     job = _attention.Job(
         position=row.position,
+        window=state.layers[layer].window,
+        scale=header.attention_scale,
         first_head=kv_head * num_heads,
         num_heads=num_heads,
         head_dim=header.head_dim,
