@@ -5,6 +5,7 @@ import random
 import threading
 
 import attrs
+import pytest
 import trio
 
 import triolet
@@ -66,9 +67,12 @@ async def test_constraints_and_tools(monkeypatch):
 
         options = {"regex": "([a-z ]{0,9}a[a-z ]{7})+", "seed": 1, "max_tokens": 40}
         roomy = await runtime.generate(question, **options)
-        compiled, compile_ = [], _grammars._compile
-        monkeypatch.setattr(_grammars, "STATE_LIMITS", [int(64 * 1.2**n) for n in range(40)])
-        monkeypatch.setattr(_grammars, "_compile", lambda *a: compiled.append(a[3]) or compile_(*a))
+        compiled, recover = [], _grammars.GrammarSlot.recover
+        monkeypatch.setattr(_grammars, "FIRST_STATES", 64)
+        monkeypatch.setattr(_grammars, "STATE_GROWTH", 1.2)
+        monkeypatch.setattr(
+            _grammars.GrammarSlot, "recover", lambda *a: compiled.append(a[1]) or recover(*a)
+        )
         assert (await runtime.generate(question, **options)).text == roomy.text
         assert any(compiled)  # It ran out of states in the middle of the reply.
         assert runtime.statistics().memory.reserved_bytes == 0
@@ -86,3 +90,42 @@ async def test_closing_or_cancelling_the_load_leaves_no_thread(tiny_checkpoint):
             pass
     assert scope.cancelled_caught
     assert ours() == before
+
+
+async def test_a_constraint_that_would_crash_or_swamp_the_compiler_is_refused(tiny_checkpoint):
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(3000)}
+    chain = {"$ref": "#/$defs/0", "$defs": links | {"3000": {"type": "string"}}}
+    async with triolet.open_runtime(tiny_checkpoint) as runtime:
+        for options in ({"json_schema": chain}, {"regex": "a?" * 20_000}):
+            with pytest.raises(triolet.InvalidRequestError, match="too deep or too complex"):
+                await runtime.generate("Hi", **options)
+        reply = await runtime.generate("Hi", regex="((a{1000}){1000}){1000}", max_tokens=3)
+        assert set(reply.text) == {"a"}
+        with pytest.raises(triolet.InvalidRequestError, match="no token") as caught:
+            await runtime.generate("Hi", regex=r"a\x04")
+        assert caught.value.param == "regex"
+
+        long = {"json_schema": {"type": "string", "maxLength": 20_000}, "max_tokens": 3000}
+        reply = await runtime.generate("Hi", **long, logit_bias={33662: 100, 18: 50})
+        assert reply.text.count(" hello") == 2999
+
+
+async def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(tiny_checkpoint):
+    loose = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tools = [
+        {"function": {"name": "f", "parameters": loose}},
+        {"function": {"name": "g", "strict": True}},
+    ]
+    question = [{"role": "user", "content": "Hi"}]
+    async with triolet.open_runtime(tiny_checkpoint) as runtime:
+        for choice in ("auto", "required"):
+            reply = await runtime.generate(question, tools=tools, tool_choice=choice, max_tokens=2)
+            assert reply.finish_reason == "length"
+        only_g = {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "required", "tools": tools[1:]},
+        }
+        reply = await runtime.generate(
+            question, tools=tools, tool_choice=only_g, parallel_tool_calls=False
+        )
+        assert [(call.name, call.arguments) for call in reply.tool_calls] == [("g", "{}")]

@@ -204,5 +204,8 @@ class Tokenizer(Protocol):
     def spell(self, token: int) -> bytes:
         """As `token_bytes`, but a control token is spelled out."""
 
+    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
+        """A command and its input, which fails unless it is safe to `compile` the constraint."""
+
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:
-        """Slow, but without the GIL. A state takes up to 2 kB."""
+        """Slow, but without the GIL. A state takes up to about 1 kB."""

@@ -171,7 +171,7 @@ class RuntimeSettings:
     cache_timeout: float = _setting(
         _timeout, "1s", "TIME", "How long a request waits for the disk or for Valkey."
     )
-    max_running: int = _setting(_integer(1), 64, "N", "Requests computed at a time.")
+    max_running: int = _setting(_integer(1), 64, "N", "Replies computed at a time.")
     max_waiting: int = _setting(_integer(0), 256, "N", "Requests queued; beyond that, 429.")
     request_timeout: float = _setting(
         _timeout, "never", "TIME", "One deadline over queue, prefill and decode."

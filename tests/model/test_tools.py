@@ -140,3 +140,12 @@ def test_a_system_message_that_a_template_drops_after_a_tool_is_kept():
     ours = ChatTemplate(source, {})
     assert "[system]Be brief." in ours.render(read_chat(HISTORY[:2], {}))
     assert "[user]Be brief.\n\nHi" in ours.render(read_chat(HISTORY, {"tools": TOOLS}))
+
+
+def test_runs_of_one_role_are_joined_for_a_template_that_wants_turns():
+    check = "{{ raise_exception('No') if not loop.changed(m.role) }}"
+    ours = ChatTemplate("{% for m in messages %}" + check + "[{{ m.content }}]{% endfor %}", {})
+    messages = [HISTORY[0], *HISTORY, {"role": "user", "content": "Thanks"}]
+    text = ours.render(read_chat(messages, {}))
+    assert text.startswith("[Be brief.\n\nBe brief.][Hi]")
+    assert text.endswith("one\n</tool_response>\n\nThanks]")

@@ -1,7 +1,6 @@
 """Leaving is enough, by any route and at any moment."""
 
 import gc
-import itertools
 import logging
 from contextlib import suppress
 
@@ -87,7 +86,8 @@ async def test_cancelling_at_every_checkpoint(autojump_clock, no_collector, max_
         reply = await runtime.generate(PROMPT, max_tokens=8, temperature=0)
         assert list(reply.token_ids) == expected_tokens(PROMPT, 8, GREEDY)
 
-    for number in itertools.count(1):
+    was_cancelled = []
+    for number in range(1, 100):
         async with open_fake_runtime(max_running=max_running) as runtime:
             await trio.testing.wait_all_tasks_blocked()
             num_idle_tasks = count_tasks()
@@ -103,9 +103,9 @@ async def test_cancelling_at_every_checkpoint(autojump_clock, no_collector, max_
             assert (requests.completed + requests.cancelled, requests.failed) == (2, 0)
             await trio.testing.wait_all_tasks_blocked()
             assert count_tasks() == num_idle_tasks
-        if not scope.cancel_called:
-            break
-    assert number > 40
+        was_cancelled.append(scope.cancelled_caught)
+    assert all(was_cancelled[:20])
+    assert not scope.cancel_called  # So the numbers reached past the request's last checkpoint.
     assert no_collector() == []
 
 

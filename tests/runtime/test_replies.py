@@ -1,5 +1,7 @@
 """Several replies to a request, log-probabilities, and tools, on the fake model."""
 
+from functools import partial
+
 import pytest
 import trio
 
@@ -115,3 +117,28 @@ async def test_tools_with_a_plain_prompt_are_refused_and_not_dropped():
     async with open_fake_runtime() as runtime:
         with pytest.raises(triolet.InvalidRequestError, match="tools needs messages"):
             await runtime.generate("Hi", tools=TOOLS)
+
+
+async def test_a_request_with_many_replies_leaves_others_a_seat(autojump_clock):
+    async with open_fake_runtime(max_running=4) as runtime, trio.open_nursery() as nursery:
+        nursery.start_soon(partial(runtime.generate, [97], n=8, max_tokens=100))
+        await trio.sleep(0.01)
+        with trio.fail_after(0.01):
+            await runtime.generate([120], max_tokens=1)
+
+
+async def test_replies_that_could_never_fit_the_buffers_are_not_told_to_retry(autojump_clock):
+    async with open_fake_runtime(buffer_bytes=2**22) as runtime:
+        with pytest.raises(triolet.InvalidRequestError, match="make n smaller"):
+            await runtime.generate([97], n=128)
+
+
+async def test_a_deadline_spares_the_block_once_a_stop_string_has_ended_the_reply(autojump_clock):
+    worker = FakeWorker(layers=1, seconds_per_layer=1)
+    worker.model.script = "abcdef"
+    async with open_fake_runtime(worker) as runtime:
+        async with runtime.stream([120], stop="b", timeout=2.5) as stream:
+            async for _ in stream:
+                pass
+            await trio.sleep(5)
+        assert trio.current_time() == 7

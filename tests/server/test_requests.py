@@ -79,13 +79,33 @@ async def test_a_bad_field_is_a_400_that_names_it(site, path, fields, param):
         (b'{"a": "\xe9"}', "not UTF-8"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
         (b'{"a":' + b"[" * 5000 + b"]" * 5000 + b"}", "nested more than 64"),
-        (b'{"a":[' + b"[]," * 100_000 + b"1]}", "JSON values"),
+        (b'{"a":[' + b"[]," * 200_000 + b"1]}", "JSON values"),
     ],
     ids=lambda value: repr(value)[:20],
 )
 async def test_a_bad_body_is_a_400_that_says_why(site, body, cause):
     response = await site.ask("POST", CHAT, body)
     assert (response.status, cause in response.error["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        (
+            "/v1/messages",
+            {"system": "S", "messages": [{"role": "x", "content": "Hi"}]},
+            "messages[0]",
+        ),
+        ("/v1/responses", {"instructions": "S", "input": [{"type": "function_call"}]}, "input[0]"),
+    ],
+)
+async def test_other_dialects_name_their_own_fields(site, path, body, param):
+    assert (await site.ask("POST", path, body)).error["message"].startswith(f"{param} must be")
+
+
+async def test_a_batch_of_token_id_prompts_as_lm_eval_sends_it(site):
+    body = {"prompt": [[97] * 2400] * 32, "max_tokens": 0}
+    assert len((await site.ask("POST", "/v1/completions", body)).json["choices"]) == 32
 
 
 json_values = st.recursive(
@@ -97,10 +117,10 @@ json_values = st.recursive(
 @given(value=json_values, size=st.integers(2, 9))
 def test_structure_is_counted_the_same_wherever_the_slices_fall(value, size):
     body = json.dumps(value).encode()
-    expected = len(re.findall(rb"[][{},]", re.sub(rb'"(\\.|[^"\\])*"', b"", body)))
+    expected = len(re.findall(rb'[][{},"]', re.sub(rb'"(\\.|[^"\\])*"', b'""', body)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_json, "_SLICE", size)
-        assert trio.run(_json.count_values, body, 10**6) == expected
+        assert trio.run(_json.weigh, body, 10**6) == expected
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from triolet._settings import AccessSettings
 from triolet.http import _browser, _page
 from triolet.http._access import guard, public
 from triolet.http._dialects import DIALECTS, anthropic, openai
-from triolet.http._dialects.fields import switch
+from triolet.http._dialects.fields import refuse, switch
 from triolet.http._exchange import Deferred, Exchange, current_exchange, json_response
 from triolet.http._problems import Problem
 from triolet.http._replies import Dialect, answer, generates
@@ -62,6 +62,7 @@ def _add_token_routes(app: QuartTrio, runtime: Runtime) -> None:
     @app.post("/tokenize")
     async def tokenize() -> TrioResponse:
         body = await current_exchange().read_json(runtime)
+        refuse(body, {"with_pieces": (False,), "return_token_strs": (False,)})
         if "messages" in body:
             call = openai.read_chat(body)
             tokens = await runtime.tokenize(call.prompt, **call.options)

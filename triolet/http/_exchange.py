@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import logging
 import re
-import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, cast
@@ -25,6 +24,7 @@ from werkzeug.datastructures import Headers
 
 from triolet import Runtime, StalledError
 from triolet._nurseries import unwrap_lone_exception
+from triolet._request_ids import request_id
 from triolet._units import MIB, format_size
 from triolet.http import _json
 from triolet.http._problems import Refusal
@@ -40,7 +40,6 @@ CUTS_STALLS = "triolet.cuts_stalls"  # In the ASGI state, if a send gives up on 
 
 _SCOPE_KEY = "triolet.exchange"
 _PROXY_PREFIX = re.compile(r"^(?!/)(?:[a-zA-Z]+://[^/]*/?)?")
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _JSON_HEADERS = {"content-type": "application/json"}
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -80,8 +79,7 @@ class Exchange(TrioASGIHTTPConnection):
         scope = self.scope = self.scope.copy()
         scope["path"] = _PROXY_PREFIX.sub("/", scope["path"])  # Quart fails on a malformed one.
         request = self._create_request_from_scope(send)
-        offered = request.headers.get("x-request-id", "")
-        self.request_id = offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+        self.request_id = request_id(request.headers.get("x-request-id"))
         self._content_length = request.content_length or 0
 
         # Hypercorn ties a group to its own frame in a cycle, which would keep the whole request.
@@ -116,8 +114,11 @@ class Exchange(TrioASGIHTTPConnection):
             reservation.resize(BODY_COPIES * len(parts))
         body = _json.to_utf8(bytes(parts))
         del parts
-        num_values = await _json.count_values(body, 65_536 + limits.max_context)
-        reservation.resize(BODY_COPIES * len(body) + _json.VALUE_BYTES * num_values)
+        weight = await _json.weigh(body, _json.MAX_WEIGHT + limits.max_context)
+        reservation.check_possible(
+            size := BODY_COPIES * len(body) + _json.WEIGHT_BYTES * weight, None
+        )
+        reservation.resize(size)
         return _json.parse_object(body)
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:

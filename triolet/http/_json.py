@@ -13,7 +13,8 @@ import trio
 from triolet import InvalidRequestError
 
 MAX_DEPTH = 64
-VALUE_BYTES = 256  # What a parsed value can take, with the copies that checking it makes.
+MAX_WEIGHT = 400_000  # A value weighs 1, and a string, list or object 2 more.
+WEIGHT_BYTES = 80  # What a unit can take once parsed, with the copies that checking it makes.
 _SLICE = 32 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
@@ -65,7 +66,7 @@ def to_utf8(body: bytes) -> bytes:
         raise InvalidRequestError(f"the body is not valid {encoding}: {error}") from None
 
 
-async def count_values(body: bytes, most: int) -> int:
+async def weigh(body: bytes, most: int) -> int:
     """Measure the structure a slice at a time, since parsing it can't be interrupted."""
     count = depth = 0
     in_string = escaped = False
@@ -77,9 +78,11 @@ async def count_values(body: bytes, most: int) -> int:
         parts = piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(parts[in_string::2])
         in_string ^= len(parts) % 2 == 0
-        count += len(structure)
+        count += len(structure) + len(parts) - 1  # Commas, brackets and quotes.
         if count > most:
-            raise InvalidRequestError(f"the body has more than {most} JSON values")
+            raise InvalidRequestError(
+                "the body has too many JSON values; send fewer prompts at a time"
+            )
         changes = map(_DEPTH_CHANGE.__getitem__, structure.replace(b",", b""))
         depths = list(itertools.accumulate(changes, initial=depth))
         if max(depths) > MAX_DEPTH:
@@ -89,7 +92,7 @@ async def count_values(body: bytes, most: int) -> int:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """Parse a body that `count_values` has passed. A field that is null counts as absent."""
+    """Parse a body that `weigh` has passed. A field that is null counts as absent."""
     try:
         value = json.loads(body.decode())
     except UnicodeDecodeError as error:

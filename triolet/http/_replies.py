@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -34,10 +35,11 @@ class Call:
         try:
             yield
         except InvalidRequestError as error:
-            if error.param is None or error.param not in self.aliases:
+            param = error.param or ""
+            start = re.split(r"(?<=\])\.", param)[0]  # What follows is of the translated message.
+            if (alias := self.aliases.get(start)) is None:
                 raise
-            alias = self.aliases[error.param]
-            raise InvalidRequestError(str(error).replace(error.param, alias, 1), alias) from None
+            raise InvalidRequestError(str(error).replace(param, alias, 1), alias) from None
 
 
 class Writer(Protocol):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,6 +16,13 @@ from triolet._protocol import THOUGHT_CLOSER, CallFormat, Constraint
 
 # Fixed spacing, since a small model that may write white space sometimes never stops.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 10_000,
+    "max_grammar_size": 100_000,
+    "verbose_errors": False,
+}
+# Or it would work out all the text that must come next, which a{1000}{1000}{1000} makes a gigabyte.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANY = r"/(?s:.*)/"
 
 
@@ -23,11 +32,10 @@ class _Vocabulary:
 
     tokens: list[bytes]
     eos_token_id: int
-    _encode: Callable[[str], list[int]]
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text.decode())
+        raise NotImplementedError("only forcing tokenizes, and it is off")
 
 
 class GrammarCompiler:
@@ -35,7 +43,6 @@ class GrammarCompiler:
         self,
         token_bytes: Sequence[bytes],
         end_tokens: frozenset[int],
-        encode: Callable[[str], list[int]],
         call_format: CallFormat,
     ) -> None:
         # A leading 0xFF tells the library that a token is not text.
@@ -44,20 +51,23 @@ class GrammarCompiler:
             for index, data in enumerate(token_bytes)
         ]
         ends = sorted(token for token in end_tokens if token < len(tokens)) or [0]
-        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokens, ends[0], encode))
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokens, ends[0]))
         self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=ends)
         tokens.clear()  # It has its own copy.
         self._call_format = call_format
 
+    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
+        program = str(Path(__file__).with_name("_grammar_trial.py"))
+        job = {"source": self._source(constraint), "limits": _LIMITS, "max_bytes": max_bytes}
+        return [sys.executable, "-IS", program], json.dumps(job | {"path": sys.path}).encode()
+
     def compile(self, constraint: Constraint, max_states: int) -> Matcher:
-        limits = llguidance.LLParserLimits(
-            max_lexer_states=max_states,
-            max_items_in_row=10_000,
-            max_grammar_size=100_000,
-            verbose_errors=False,
-        )
-        source = json.dumps({"grammars": _grammars(constraint, self._call_format)})
+        limits = llguidance.LLParserLimits(max_lexer_states=max_states, **_LIMITS)
+        source = self._source(constraint)
         return Matcher(llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits))
+
+    def _source(self, constraint: Constraint) -> str:
+        return json.dumps({"grammars": _grammars(constraint, self._call_format)})
 
 
 @attrs.frozen
@@ -66,6 +76,8 @@ class Matcher:
 
     @property
     def error(self) -> str:
+        if "NoExtensionBias" in self._inner.get_error():
+            return "the model has no token that it allows next"
         # What follows the cause is a listing of the grammar.
         cause = re.split(r"\n\s*(?:\d+ \||<non-verbose/>)", self._inner.get_error())[0]
         return " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())[:500]
@@ -95,9 +107,11 @@ def _grammars(constraint: Constraint, call_format: CallFormat) -> list[dict[str,
         return f"@{named[-1]['name']}"
 
     def schema(text: str) -> str:
-        return refer_to(json_schema=json.loads(text) | {"x-guidance": _SPACING})
+        value = json.loads(text)
+        options = _SPACING | {"lenient": value.get("x-guidance") == {"lenient": True}}
+        return refer_to(json_schema=value | {"x-guidance": options})
 
-    rules, replies = [], []
+    rules, replies = [_NO_FORCING], []
     if constraint.schema is not None:
         replies.append(schema(constraint.schema))
     elif constraint.regex is not None:

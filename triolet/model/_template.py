@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,12 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         chat = fit_calls(chat, self.call_format) if self._has_tools else spell_out_tools(chat)
+        try:
+            return self._render_fitted(chat)
+        except InvalidRequestError:  # Many insist that roles alternate.
+            return self._render_fitted(_with_runs_joined(chat))
+
+    def _render_fitted(self, chat: Chat) -> str:
         ends_with_user = chat.messages[-1]["role"] == "user"
         if not (self._has_system if ends_with_user else self._has_system_always):
             chat = _without_system(chat)
@@ -114,6 +121,18 @@ def load_template(
         if name.endswith("_token") and isinstance(value, str | dict)
     }
     return ChatTemplate(source, special_tokens)
+
+
+def _with_runs_joined(chat: Chat) -> Chat:
+    messages: list[Message] = []
+    for role, run in itertools.groupby(chat.messages, lambda message: message["role"]):
+        first, *rest = run
+        if role == "tool" or any("tool_calls" in each for each in (first, *rest)):
+            messages += first, *rest
+        else:
+            content = "\n\n".join(each["content"] for each in (first, *rest))
+            messages.append({**first, "content": content})
+    return attrs.evolve(chat, messages=messages)
 
 
 def _without_system(chat: Chat) -> Chat:

@@ -57,16 +57,20 @@ class Tokenizer:
                 is_hidden = token.special and token.content not in _MARKUP
                 self._bytes[index] = b"" if is_hidden else self._spellings[index]
         self._longest = max(map(len, [*self._bytes, *self._spellings.values()]))
-        self.adds_space = self._join(_encode(inner, "a")) == b" a"
-        self._compiler = GrammarCompiler(
-            self._bytes, end_tokens, self._encode_part, self.call_format
+        self.adds_space = (
+            b"".join(to_bytes(inner.id_to_token(each) or "") for each in _encode(inner, "a"))
+            == b" a"
         )
+        self._compiler = GrammarCompiler(self._bytes, end_tokens, self.call_format)
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes[token]
 
     def spell(self, token: int) -> bytes:
         return self._spellings.get(token) or self._bytes[token]
+
+    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
+        return self._compiler.trial(constraint, max_bytes)
 
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:
         return self._compiler.compile(constraint, max_states)
@@ -82,30 +86,13 @@ class Tokenizer:
                 "or pass --chat-template",
                 "messages",
             )
-        if sum(len(each["content"]) for each in prompt.messages) > limit * self._longest:
-            return None
         fields = attrs.asdict(prompt, recurse=False)
+        if _count_characters(fields) > limit * self._longest:
+            return None
         text = self._template.render(Chat(**self._controls.mark(fields)))
         if self._is_over(text.replace(_MARK, ""), limit):
             return None
         return self._known(self._controls.encode(text), "messages")
-
-    def _encode_part(self, text: str) -> list[int]:
-        """Tokens for exactly *text*, as they would be in the middle of a reply."""
-        wanted = text.encode()
-        for tokens in (
-            _encode(self._inner, text),
-            self._controls.encode(self._controls.mark("\n" + text)),
-        ):
-            for start in range(3):  # Past the line break, and a space added before it.
-                if self._join(part := tokens[start:]) == wanted and all(
-                    map(self.token_bytes, part)
-                ):
-                    return part
-        return [self._bytes.index(bytes([byte])) for byte in wanted if bytes([byte]) in self._bytes]
-
-    def _join(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(self._bytes[token] for token in tokens if token < self.vocab_size)
 
     def _is_over(self, text: str, limit: int) -> bool:
         if len(text) <= SLICE_CHARACTERS:
@@ -218,6 +205,14 @@ def _read_json(file: Path) -> dict[str, Any]:
 def _encode(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # The batch call releases the GIL, and the single one doesn't.
     return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _count_characters(value: object) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_count_characters, [*value, *value.values()]))
+    if isinstance(value, list | tuple):
+        return sum(map(_count_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _any_of(strings: Iterable[str]) -> str:

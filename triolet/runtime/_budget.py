@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import attrs
 
-from triolet._errors import OverloadedError, StartupError
+from triolet._errors import InvalidRequestError, OverloadedError, StartupError
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB, format_size
 
@@ -113,6 +113,21 @@ class Reservation:
 
     _buffers: Buffers
     _size: int = 0
+
+    @property
+    def most(self) -> int:
+        """The most that it could hold, were it alone."""
+        return self._buffers.total * 7 // 16
+
+    def check_possible(self, size: int, param: str | None) -> None:
+        """Raise `InvalidRequestError` for a size that no retry would get."""
+        if size > self.most:
+            raise InvalidRequestError(
+                f"the request needs {format_size(size)} of buffers, and the memory budget allows "
+                f"one request {format_size(self.most)}; make {param or 'it'} smaller, or raise "
+                "--memory-budget",
+                param,
+            )
 
     def resize(self, size: int) -> None:
         """Hold *size* bytes in all. Shrinking always works.

@@ -61,14 +61,26 @@ def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
     functions, choice = read_tools(options), options.get("tool_choice", "auto")
     is_parallel = check_switch("parallel_tool_calls", options.get("parallel_tool_calls", True))
     max_calls = MAX_CALLS if is_parallel else 1
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = check_object("tool_choice.allowed_tools", choice.get("allowed_tools"))
+        listed = check_list("tool_choice.allowed_tools.tools", allowed.get("tools"), MAX_TOOLS)
+        named = (check_object("tool_choice", each).get("function", each) for each in listed)
+        names = [check_object("tool_choice", each).get("name") for each in named]
+        functions, choice = (
+            [each for each in functions if each["name"] in names],
+            allowed.get("mode"),
+        )
     if choice in ("auto", "none"):
         return ToolUse(functions if choice == "auto" else [], False, max_calls)
     if choice != "required":
-        named = choice.get("function") if isinstance(choice, Mapping) else None
-        if not isinstance(named, Mapping):
+        function = choice.get("function") if isinstance(choice, Mapping) else None
+        if not isinstance(function, Mapping):
             message = "tool_choice must be auto, none, required or an object that names a function"
             raise InvalidRequestError(f"{message}, not {describe(choice)}", "tool_choice")
-        functions, max_calls = [each for each in functions if each["name"] == named.get("name")], 1
+        functions, max_calls = (
+            [each for each in functions if each["name"] == function.get("name")],
+            1,
+        )
     if not functions:
         raise InvalidRequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return ToolUse(functions, True, max_calls)
@@ -83,13 +95,17 @@ def read_constraint(options: Mapping[str, Any], tools: ToolUse) -> Constraint | 
     schema, choices = options.get("json_schema"), options.get("choice")
     if choices is not None and not check_list("choice", choices, MAX_ALTERNATIVES):
         raise InvalidRequestError("choice must have at least one string", "choice")
+    if re.search(r"(?<!\\)(\\\\)*\\\Z", str(options.get("regex", ""))[-64:]):
+        raise InvalidRequestError("regex ends in a lone backslash", "regex")
     constraint = Constraint(
         schema=None
         if schema is None
         else check_json("json_schema", check_object("json_schema", schema)),
         regex=check_text("regex", options["regex"]) if "regex" in options else None,
         choices=tuple(check_text("choice", each) for each in choices or ()),
-        tools=tuple((each["name"], _arguments_schema(each)) for each in tools.callable),
+        tools=tuple(
+            (each["name"], _arguments_schema(each, tools.must_call)) for each in tools.callable
+        ),
         must_call=tools.must_call,
         max_calls=tools.max_calls,
     )
@@ -116,9 +132,13 @@ def constraint_param(constraint: Constraint) -> str:
     return "regex" if constraint.regex is not None else "choice" if constraint.choices else "tools"
 
 
-def _arguments_schema(function: dict[str, Any]) -> str:
+def _arguments_schema(function: dict[str, Any], must_call: bool) -> str:
     """Arguments are an object, and a function has no use for ones that it didn't list."""
+    if not (function["strict"] or must_call):
+        return '{"type": "object"}'
     schema = {"type": "object", **function["parameters"]}
+    if not function["strict"]:  # Then a keyword that can't be enforced is passed over.
+        schema["x-guidance"] = {"lenient": True}
     listed, required = schema.get("properties"), schema.get("required", [])
     is_listed = isinstance(listed, Mapping) and isinstance(required, list)
     if is_listed and all(

@@ -70,7 +70,10 @@ class Conversation:
         messages = [*self._messages, *read_messages(message)]
 
         def remember(reply: Choice) -> None:
-            self._messages = [*messages, reply.as_message()]
+            answer = reply.as_message()
+            if options.get("continue_final_message"):
+                answer["content"] = messages.pop()["content"] + answer["content"]
+            self._messages = [*messages, answer]
 
         self._busy = True
         try:

@@ -11,7 +11,7 @@ import attrs
 import prometheus_client
 import trio
 
-from triolet._errors import DeadlineError, GenerationError, TrioletError
+from triolet._errors import DeadlineError, GenerationError, InvalidRequestError, TrioletError
 from triolet.runtime._sequence import Sequence
 from triolet.runtime._stream import Stream
 from triolet.runtime._values import Usage
@@ -111,7 +111,9 @@ class Entry:
             return "cancelled", "client_left"
         if not isinstance(error, TrioletError):
             return ("cancelled", "caller_error") if self._stream else ("failed", "internal_error")
-        if isinstance(error, GenerationError):
+        if isinstance(error, GenerationError) or (
+            self._stream and isinstance(error, InvalidRequestError)
+        ):
             return "failed", error.reason
         was_accepted = self._stream is not None or isinstance(error, DeadlineError)
         return "cancelled" if was_accepted else "rejected", error.reason

@@ -18,6 +18,7 @@ import attrs
 from triolet._protocol import THOUGHT_CLOSER, THOUGHT_OPENER, CallFormat
 from triolet.runtime._values import ToolCall
 
+_ARGUMENTS_KEYS = ("arguments", "parameters")
 _AROUND_CALLS = frozenset(" \t\r\n,;[]")
 
 
@@ -123,18 +124,20 @@ class MarkupParser:
         found.feed(character)
         if self._call is None:
             self._held += character
-            if found.name in self._tool_names:
+            if found.name in self._tool_names and found.has_arguments:
                 self._held, self._call = "", self._new_call(found.name)
                 self._add_arguments("")
-            elif found.name is not None or found.is_whole:
+            elif found.is_over or not (found.name is None or found.name in self._tool_names):
                 self._give_up()
                 return
         if self._call is not None:
             if piece := found.take_arguments():
                 self._add_arguments(piece)
-            if found.is_whole:
+            if found.is_over:
                 self._num_whole += 1
                 self._state = MarkupParser._in_calls
+                if character != "}":
+                    self._in_calls(character)
 
     def _begin_object(self) -> None:
         self._object, self._call, self._state = _CallObject(), None, MarkupParser._in_object
@@ -180,11 +183,11 @@ class _CallObject:
 
     def __init__(self) -> None:
         self.name: str | None = None
-        self.is_whole = False
+        self.has_arguments = self.is_over = False
         self._depth = 1
-        self._in_string = self._is_escaped = self._has_arguments = False
-        self._key: object = None
+        self._in_string = self._is_escaped = self._in_arguments = self._has_other_keys = False
         self._token = ""  # The key or value so far, unless it is the arguments' object.
+        self._key: object = None
         self._arguments = ""
 
     def take_arguments(self) -> str:
@@ -198,14 +201,17 @@ class _CallObject:
             self._is_escaped = not self._is_escaped and character == "\\"
         elif character == '"':
             self._in_string = True
+        elif character == "<":  # The closer, after too few braces.
+            self.is_over = True
+            return
         elif self._depth == 1 and character in ":,}":
             self._end_token(character)
             return
         else:
             self._depth += (character in "{[") - (is_inside and character in "}]")
-        if self._key in ("arguments", "parameters") and (is_inside or self._depth > 1):
+        if self._in_arguments and (is_inside or self._depth > 1):
             self._arguments += character
-            self._has_arguments = True
+            self.has_arguments = True
         else:
             self._token += character
 
@@ -213,13 +219,14 @@ class _CallObject:
         value = None
         with suppress(ValueError, RecursionError):
             value = json.loads(self._token)
-        if separator != ":" and isinstance(value, str):
-            if self._key == "name" and self.name is None:
-                self.name = value
-            elif self._key in ("arguments", "parameters"):  # Some models put the JSON in a string.
-                self._arguments += value.encode(errors="replace").decode()
-                self._has_arguments = bool(value)
+        if separator == ":":
+            self._has_other_keys |= value not in ("name", "type", "id", *_ARGUMENTS_KEYS)
+        elif self._key == "name" and self.name is None and isinstance(value, str):
+            self.name = value
+        elif self._in_arguments and value and isinstance(value, str):  # JSON inside a string.
+            self._arguments, self.has_arguments = value.encode(errors="replace").decode(), True
         self._key, self._token = value if separator == ":" else None, ""
-        self.is_whole = separator == "}"
-        if self.is_whole and not self._has_arguments:
-            self._arguments = "{}"
+        self._in_arguments = self._key in _ARGUMENTS_KEYS and not self.has_arguments
+        self.is_over = separator == "}"
+        if self.is_over and not (self.has_arguments or self._has_other_keys):
+            self._arguments, self.has_arguments = "{}", True

@@ -63,7 +63,7 @@ def _read_message(name: str, given: object) -> dict[str, Any]:
     for field in ("function_call", "audio"):
         if message.get(field):
             raise InvalidRequestError(f"{name}.{field} is not supported", f"{name}.{field}")
-    if content is None and role == "assistant":
+    if content is None and role in ("assistant", "tool"):
         content = ""
     elif isinstance(content, list | tuple):
         parts = (_read_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))

@@ -23,8 +23,6 @@ MAX_SALT_LENGTH = 4096
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-
 
 class Options(TypedDict, total=False):
     """The keywords of `Runtime.stream`. None means the default."""
@@ -94,14 +92,6 @@ def given(options: Options) -> dict[str, Any]:
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {name!r}; there are: {', '.join(Options.__annotations__)}")
     return {name: value for name, value in options.items() if value is not None}
-
-
-def take_request_id(options: dict[str, Any]) -> str:
-    """An id that could break a log line or a header is replaced."""
-    value = options.pop("request_id", None)
-    return (
-        value if isinstance(value, str) and _REQUEST_ID.fullmatch(value) else secrets.token_hex(12)
-    )
 
 
 def take_timeout(options: dict[str, Any], name: str, default: float) -> float:

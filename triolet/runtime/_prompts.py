@@ -59,7 +59,9 @@ class PromptReader:
         starts = []
         for each in prompts:
             starts.append(await self._start(each, options))
-            reservation.resize(self._size(starts, recipe))
+            size = self._size(starts, recipe)
+            reservation.check_possible(size, "n" if recipe.num_choices > 1 else "max_tokens")
+            reservation.resize(size)
         if recipe.constraint and starts[0].in_thought:
             recipe = attrs.evolve(
                 recipe, constraint=attrs.evolve(recipe.constraint, in_thought=True)
@@ -110,8 +112,12 @@ class PromptReader:
     ) -> Sequence[int] | None:
         def encode() -> Sequence[int] | None:
             is_text = isinstance(prompt, str)
-            checked = check_text("prompt", prompt) if is_text else read_chat(prompt, options)
-            return self._tokenizer.encode(checked, limit)
+            try:
+                checked = check_text("prompt", prompt) if is_text else read_chat(prompt, options)
+                return self._tokenizer.encode(checked, limit)
+            except RecursionError:
+                message = "a value in the messages or tools is nested too deeply"
+                raise InvalidRequestError(message, "messages") from None
 
         return await trio.to_thread.run_sync(encode, limiter=self._limiter)
 

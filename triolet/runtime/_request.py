@@ -12,7 +12,13 @@ from functools import partial
 import attrs
 import trio
 
-from triolet._errors import DeadlineError, GenerationError, StalledError, TrioletError
+from triolet._errors import (
+    DeadlineError,
+    GenerationError,
+    InvalidRequestError,
+    StalledError,
+    TrioletError,
+)
 from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import Tokenizer
 from triolet.runtime._blocks import Lease
@@ -89,7 +95,8 @@ class Request:
         """The deadline and every other interruption reach whatever runs inside."""
         with self._scope:
             yield
-        if self._scope.cancel_called and not self._entry.is_complete:
+        is_cut = self._scope.cancel_called and not self._entry.is_complete
+        if is_cut or self._scope.cancelled_caught:
             raise self._interruption()
 
     @asynccontextmanager
@@ -122,6 +129,7 @@ class Request:
         seed = (recipe.sampling.seed + number * SEED_STRIDE) % 2**64
         ignores_end = recipe.ignore_eos and recipe.constraint is None
         sequence = Sequence(
+            owner=id(self),
             tokens=tokens,
             num_prompt_tokens=start.num_prompt_tokens,
             max_length=min(start.num_prompt_tokens + max_tokens, capacity),
@@ -162,24 +170,30 @@ class Request:
             self._num_generating -= 1
             if self._num_generating == 0 and self._scope.cancel_called:
                 self._entry.close(self._interruption())  # The caller may be stuck in a send.
-            elif self._num_generating == 0:
-                self._scope.deadline = math.inf  # It covers the work, and not the reading.
 
     async def _see_through(self, branch: _Branch) -> None:
         sequence = branch.sequence
         while not branch.is_over:
             if sequence.is_stuck:
-                reply = sequence.tokens[sequence.num_prompt_tokens :]
+                assert sequence.grammar is not None
+                fault = sequence.grammar.error, sequence.grammar.needs_more_states
+                sequence.grammar, reply = None, sequence.tokens[sequence.num_prompt_tokens :]
                 try:
-                    sequence.grammar = await branch.grammar.compile(reply, sequence.grammar)
-                except TrioletError as error:
-                    self.interrupt(GenerationError(str(error)))
+                    sequence.grammar = await branch.grammar.recover(reply, *fault)
+                except InvalidRequestError as error:
+                    self.interrupt(error)
                     return
                 sequence.is_stuck = False
                 self._engine.wake()
             else:
                 branch.changed = trio.Event()
                 await branch.changed.wait()
+
+    def _end_generation(self, branch: _Branch) -> None:
+        branch.is_over = True
+        branch.changed.set()
+        if all(each.is_over for each in self._branches):
+            self._scope.deadline = math.inf  # It covers the work, and not the reading.
 
     def _on_step(self, branch: _Branch) -> None:
         sequence = branch.sequence
@@ -190,8 +204,9 @@ class Request:
             branch.advanced_at = self._entry.advanced(branch.advanced_at)
             branch.prompt_ready.set()
             branch.advanced.set()
-        if sequence.finish_reason or sequence.is_stuck:
-            branch.is_over = branch.is_over or not sequence.is_stuck
+        if sequence.finish_reason:
+            self._end_generation(branch)
+        elif sequence.is_stuck:
             branch.changed.set()
 
     async def _relay(self, branch: _Branch, send: trio.MemorySendChannel[Chunk]) -> None:
@@ -200,8 +215,7 @@ class Request:
                 branch.advanced = trio.Event()
                 await branch.advanced.wait()
             if chunk.finish_reason:  # Perhaps at a stop string, which the engine knows nothing of.
-                branch.is_over = True
-                branch.changed.set()
+                self._end_generation(branch)
             try:
                 send.send_nowait(chunk)
             except trio.WouldBlock:

@@ -12,6 +12,7 @@ import attrs
 import prometheus_client
 import trio
 
+from triolet import _request_ids
 from triolet._errors import (
     GenerationError,
     OverloadedError,
@@ -32,7 +33,6 @@ from triolet.runtime._options import (
     Options,
     Terms,
     given,
-    take_request_id,
     take_timeout,
 )
 from triolet.runtime._prompts import Prompt, PromptReader
@@ -138,7 +138,7 @@ class Runtime:
                 cancels the block, and the ``async with`` raises the cause.
         """
         settings, values = self._settings, given(options)
-        request_id = take_request_id(values)
+        request_id = _request_ids.request_id(values.pop("request_id", None))
         with self._ledger.open(request_id) as entry:
             timeout = take_timeout(values, "timeout", math.inf)
             terms = Terms(
@@ -252,7 +252,7 @@ class Runtime:
 
     def record_rejection(self, error: TrioletError, *, request_id: str | None = None) -> None:
         """Count and log a request that a front end refused before it got to `stream`."""
-        with self._ledger.open(take_request_id({"request_id": request_id})) as entry:
+        with self._ledger.open(_request_ids.request_id(request_id)) as entry:
             entry.close(error)
 
     @asynccontextmanager

@@ -5,7 +5,8 @@
 1. Sequences that have a seat get the blocks for their next token. If there are none, others are
    preempted: first those without a seat, then the youngest. A preempted sequence loses its lease
    and later computes again whatever the cache no longer has.
-2. Free seats go to waiting sequences, for as long as all their tokens fit.
+2. Free seats go to waiting sequences, for as long as all their tokens fit. A request with
+   several replies has a second seat only while no other request waits for its first.
 3. Every decoding sequence gets one token. Prompts share what time is left, and if the step is
    still small, drafts fill it.
 """
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import collections.abc
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -104,13 +106,25 @@ class Scheduler:
 
     def _fill_seats(self, now: float) -> list[Sequence]:
         seated = [sequence for sequence in self._sequences if sequence.seated]
-        for sequence in self._sequences:
-            if len(seated) == self._max_running:
-                break
-            if sequence.wants_to_run and not sequence.seated:
+        waiting = [each for each in self._sequences if each.wants_to_run and not each.seated]
+        if not waiting:
+            return seated
+        seats = Counter(sequence.owner for sequence in seated)
+        for is_extra in (False, True):
+            for sequence in waiting:
+                if sequence.seated or (seats[sequence.owner] and not is_extra):
+                    continue
+                if len(seated) == self._max_running:
+                    [(owner, count)] = seats.most_common(1)
+                    if is_extra or count == 1:
+                        return seated
+                    seated.remove(extra := next(s for s in reversed(seated) if s.owner == owner))
+                    extra.seated = False
+                    seats[owner] -= 1
                 if not self._seat(sequence, now):
-                    break  # Letting smaller ones pass could starve it.
+                    return seated  # Letting smaller ones pass could starve it.
                 seated.append(sequence)
+                seats[sequence.owner] += 1
         return seated
 
     def _seat(self, sequence: Sequence, now: float) -> bool:

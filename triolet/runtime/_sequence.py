@@ -23,6 +23,9 @@ class Sequence:
         2. ``num_computed < len(tokens)``: prefill and decode both compute what is missing.
     """
 
+    owner: int = attrs.field(
+        default=attrs.Factory(id, takes_self=True)
+    )  # One for a request's replies.
     tokens: Ids
     num_prompt_tokens: int
     max_length: int

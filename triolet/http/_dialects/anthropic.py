@@ -35,14 +35,15 @@ _DELTAS = {
 def read(body: Body) -> Call:
     fields.refuse(body, UNSUPPORTED)
     messages = [
-        each for name, given in fields.objects(body.get("messages"), "messages")
+        each | {"source": name} for name, given in fields.objects(body.get("messages"), "messages")
         for each in _read_message(name, given)
     ]  # fmt: skip
     if not messages:
         raise InvalidRequestError("messages must have at least one message", "messages")
     if system := fields.text_of(body.get("system", ""), "system", ("text",)):
-        messages.insert(0, {"role": "system", "content": system})
+        messages.insert(0, {"role": "system", "content": system, "source": "system"})
     call = fields.start_call(messages, body, {"max_tokens": "max_tokens", "stop_sequences": "stop"})
+    fields.name_sources(call)
     last = messages[-1]
     call.options["continue_final_message"] = (
         last["role"] == "assistant" and "tool_calls" not in last

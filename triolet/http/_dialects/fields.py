@@ -41,8 +41,18 @@ def start_call(prompt: object, body: Body, names: Mapping[str, str]) -> Call:
 
 
 def set_option(call: Call, option: str, value: object, field: str) -> None:
+    if option == "json_schema" and option in call.options:
+        raise InvalidRequestError(
+            f"{field} can't be used together with {call.aliases[option]}", field
+        )
     call.options[option] = value
     call.aliases[option] = field
+
+
+def name_sources(call: Call) -> None:
+    """Have errors name the client's field that each translated message came from."""
+    for index, message in enumerate(call.prompt):
+        call.aliases[f"messages[{index}]"] = message["source"]
 
 
 def set_thinking(call: Call, thinks: bool) -> None:

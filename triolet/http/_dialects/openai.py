@@ -18,6 +18,7 @@ from triolet.http._replies import Call
 _NAMES = {
     "max_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
     "n": "n",
     "repeat_penalty": "repetition_penalty",
     "json_schema": "json_schema",
@@ -52,6 +53,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "grammar": ("",),
     "typical_p": (1,),
     "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "length_penalty": (1,),
 }
 
 
@@ -89,6 +93,8 @@ def read_completion(body: Body) -> Call:
 def _read_call(prompt: object, body: Body) -> Call:
     fields.refuse(body, UNSUPPORTED | {"best_of": (1, body.get("n"))})
     call = fields.start_call(prompt, body, _NAMES)
+    if body.get("n_predict") == -1:  # llama.cpp's word for no limit.
+        del call.options["max_tokens"]
     if wanted := fields.an_object(body, "response_format"):
         schema = fields.an_object(wanted, "json_schema").get("schema", wanted.get("schema"))
         fields.set_format(call, wanted.get("type"), schema, "response_format")

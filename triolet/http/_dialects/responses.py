@@ -19,7 +19,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "conversation": (),
     "prompt": (),
     "background": (False,),
-    "truncation": ("disabled",),
     "top_logprobs": (0,),
 }
 _NAMES = {"max_output_tokens": "max_tokens", "parallel_tool_calls": "parallel_tool_calls"}
@@ -41,6 +40,8 @@ _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "funct
 
 def read(body: Body) -> Call:
     fields.refuse(body, UNSUPPORTED)
+    if "message.output_text.logprobs" in str(body.get("include")):
+        raise InvalidRequestError("include: logprobs need /v1/chat/completions", "include")
     given = body.get("input")
     messages = _read_items(
         [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -48,13 +49,16 @@ def read(body: Body) -> Call:
     if not messages:
         raise InvalidRequestError("input must have at least one item", "input")
     if instructions := fields.text_of(body.get("instructions", ""), "instructions", _TEXT):
-        messages.insert(0, {"role": "system", "content": instructions})
+        messages.insert(0, {"role": "system", "content": instructions, "source": "instructions"})
     call = fields.start_call(messages, body, _NAMES)
     call.aliases["messages"] = "input"
+    fields.name_sources(call)
     tools = fields.objects(body.get("tools", []), "tools")
     call.options["tools"] = [{"type": tool.get("type"), "function": tool} for _, tool in tools]
     choice = body.get("tool_choice")
-    call.options["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
+    if isinstance(choice, dict):  # Flat here, and nested under its type in a chat completion.
+        choice = {"type": choice.get("type"), "function": choice, "allowed_tools": choice}
+    call.options["tool_choice"] = choice
     if wanted := fields.an_object(fields.an_object(body, "text"), "format"):
         fields.set_format(call, wanted.get("type"), wanted.get("schema"), "text.format")
     if effort := fields.an_object(body, "reasoning").get("effort"):
@@ -92,6 +96,7 @@ def _read_items(items: object) -> list[Body]:
                 )
             case _:
                 raise InvalidRequestError(f"the type of {name} is not supported", name)
+        messages[-1]["source"] = name
     return messages
 
 
