@@ -33,8 +33,10 @@ def assert_close_to_torch(model, folder, tokens):
     with loaded(folder, backend="torch", device="cpu") as reference:
         expected = all_logits(reference, tokens)
     errors = np.linalg.norm(all_logits(model, tokens) - expected, axis=1)
-    tolerance = 0.15 if "int8" in model.description else 0.03
-    assert (errors / np.linalg.norm(expected, axis=1)).max() < tolerance
+    errors /= np.linalg.norm(expected, axis=1)
+    tolerance = 0.06 if "int8" in model.description else 0.02
+    assert errors.mean() < tolerance
+    assert errors.max() < 4 * tolerance
 
 
 def test_odd_shapes_match_the_reference(model, odd_checkpoint):

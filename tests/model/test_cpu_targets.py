@@ -21,9 +21,9 @@ from triolet.model import _jit
 sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/test_cpu.py"]))
 """
 
-# AVX-512's tiles and its bfloat16 inputs, with plain arithmetic in place of its instructions.
+# AVX-512's tiles and bfloat16 inputs, and Arm's signed weights, all in plain arithmetic.
 WIDE_TILES = """
-_jit.CPU_FEATURES.add("avx512f")
+_jit.CPU_FEATURES |= {"avx512f", "neon"}
 from triolet.model import _vector
 _jit.CPU_FEATURES -= _vector.DOT_FEATURES
 _vector.float_input_type = lambda: numpy.uint16

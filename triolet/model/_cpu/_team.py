@@ -29,7 +29,7 @@ _IN_STEP, _CLOSED, _READER, _WRITER = range(4)  # The status row's columns.
 _ROW_WORDS = 16  # Two cache lines, since CPUs fetch them in pairs.
 _BITS = 24
 _MASK = (1 << _BITS) - 1
-_SPINS, _YIELDS, _NAP_MICROSECONDS = 200, 200, 50
+_SPINS, _YIELDS, _NAP_MICROSECONDS = 200, 300, 200
 NO_ITEM = -1
 
 _read, _write = (
