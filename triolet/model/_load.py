@@ -115,6 +115,7 @@ def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
 
         threads = compute.threads or usable_cores()
         size, is_compiled = measure(model, bool(compute.quantize), threads)
+        size += 5 * MAX_STEP_DRAWS * model.vocab_size  # Scores are made from a copy of the logits.
         return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
     library = 0 if "torch" in sys.modules else 260 * _MIB
     library += _TRITON_BYTES if compute.backend == "triton" else 0

@@ -294,10 +294,11 @@ def fill_rows(b: Any, array: Any, place: Any, like: Any) -> Any:
 
 @_operation(types.none)
 def prefetch(b: Any, weights: Any, lines: Any, tile: Any) -> None:
-    """Start to fetch a line for each panel. A wrong address does no harm."""
+    """Start to fetch these lines. A wrong address does no harm."""
     level = 3 if b.kinds[-1].cells[-1][0] < TALLEST // 2 else 2  # Short tiles need it in L1, soon.
-    for line in _lines(b, _I8):
-        b.invoke("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(level), _I32(1))
+    for line in cgutils.unpack_tuple(b.builder, lines):
+        place = b.pointer(0, _I8, index=line)
+        b.invoke("llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(level), _I32(1))
 
 
 @_operation(-1)

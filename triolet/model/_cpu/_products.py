@@ -45,6 +45,7 @@ def panel_lines(inputs: int, quantized: bool) -> int:
 @inline
 def _column(product: Any, output: int) -> int:
     """Where an output's first word is. Its others follow at steps of a line."""
+    # Even panels come first and odd ones after, since memory is faster in two long runs than one.
     strip, lane = divmod(output, STRIP)
     panel = strip + lane // LANES * (product.outputs // STRIP)
     return int(product.start + panel * product.lines * LANES + lane % LANES)
@@ -162,17 +163,29 @@ def encode(x: Inputs, row: int, source: Floats, size: int) -> None:
     _encode(x, row, source, padded)
 
 
+@inline
+def _plan_fetching(start: int, lines: int, first_pass: int, num_passes: int) -> tuple[int, int]:
+    """Where a pass over a strip starts to prefetch, and by how many words it moves on a line.
+
+    Of several passes, only the first would wait for memory. So each fetches a part of the next
+    strip, and memory is busy for as long as the arithmetic is.
+    """
+    pace = (LANES + num_passes - 1) // num_passes
+    return start + (lines * (LANES + first_pass * pace) if num_passes > 1 else _NEAR), pace
+
+
 @v.for_any_rows(v.TALLEST)
 def _float_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
-    row, column, start, gap, lines, ahead, pace = job
-    for panel in range(0, 2, v.num_panels(zeros)):
-        total, here, coming = zeros, start + panel * gap, ahead + panel * gap
+    row, column, start, gap, lines, tile, num_tiles = job
+    passes = 2 // v.num_panels(zeros)  # A tall tile takes the strip's panels one by one.
+    coming, pace = _plan_fetching(start, lines, tile * passes, num_tiles * passes)
+    for panel in range(passes):
+        total, here = zeros, start + panel * gap
         for group in range(lines // (GROUP // 2)):
             for i in range(0, GROUP, 2):
                 v.prefetch(weights, (coming, coming + gap), total)
-                total = v.multiply_add(
-                    weights, (here, here + gap), x.values, (group, row, i), total
-                )
+                place = group, row, i
+                total = v.multiply_add(weights, (here, here + gap), x.values, place, total)
                 here += LANES
                 coming += pace
         v.store_tile(out, (row, column + panel * LANES), total)
@@ -180,13 +193,15 @@ def _float_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) ->
 
 @v.for_any_rows(v.TALLEST_INT8)
 def _int8_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> None:
-    row, column, start, gap, lines, ahead, pace = job
-    for panel in range(0, 2, v.num_panels(zeros)):
-        total, here, coming = zeros, start + panel * gap, ahead + panel * gap
+    row, column, start, gap, lines, tile, num_tiles = job
+    passes = 2 // v.num_panels(zeros)
+    coming, pace = _plan_fetching(start, lines, tile * passes, num_tiles * passes)
+    for panel in range(passes):
+        total, here = zeros, start + panel * gap
         for group in range(lines // (_GROUP_LINES + 1)):
             exact = v.fill_rows(x.offsets, (row, group), zeros)
             for line in range(0, _GROUP_LINES, v.INT8_LINES):
-                for i in range(0, v.INT8_LINES * LANES, LANES):
+                for i in range(0, v.INT8_LINES * LANES // passes, LANES):
                     v.prefetch(weights, (coming + i, coming + gap + i), total)
                 place = group, row, 4 * line
                 exact = v.multiply_add_int8(weights, (here, here + gap), x.values, place, exact)
@@ -199,20 +214,16 @@ def _int8_tile(zeros: Any, x: Inputs, weights: Words, out: Floats, job: Any) -> 
         v.store_tile(out, (row, column + panel * LANES), total)
 
 
-def _strip_of(tile: Any, tallest: int) -> Any:
+def _strip_of(multiply_tile: Any, tallest: int) -> Any:
     @kernel
     def multiply_strip(
         x: Inputs, weights: Words, out: Floats, product: Any, column: int, first: int, end: int
     ) -> None:
-        # Only the first tile would wait for memory. So all of them fetch a part of the next
-        # strip, and memory is busy for as long as the arithmetic is.
         num_tiles = (end - first + tallest - 1) // tallest
-        start, lines = _column(product, column), product.lines
-        gap, pace = lines * product.outputs // 2, (LANES + num_tiles - 1) // num_tiles
-        for i in range(num_tiles):
-            row, rows = share(first, end, i, num_tiles)
-            ahead = start + (lines * (LANES + i * pace) if num_tiles > 1 else _NEAR)
-            tile(rows, x, weights, out, (row, column, start, gap, lines, ahead, pace))
+        strip = column, _column(product, column), product.lines * product.outputs // 2
+        for tile in range(num_tiles):
+            row, rows = share(first, end, tile, num_tiles)
+            multiply_tile(rows, x, weights, out, (row, *strip, product.lines, tile, num_tiles))
 
     return multiply_strip
 
