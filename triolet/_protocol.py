@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -34,6 +35,12 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @functools.cached_property
+    def bias_arrays(self) -> tuple[Ids, array[float]]:
+        """The biases' tokens and amounts, packed once and not in every step."""
+        tokens = array("i", (token for token, _ in self.logit_bias))
+        return tokens, array("f", (amount for _, amount in self.logit_bias))
 
 
 Score: TypeAlias = Sequence[tuple[int, float]]

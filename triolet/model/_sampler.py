@@ -68,7 +68,7 @@ class Sampler:
 def _pack(step: Step, vocab_size: int) -> tuple[Any, ...]:
     """Join the spans' settings and lists into a few buffers. The last one is for the result."""
     draws, history, masks, row = [], array("i"), bytearray(), 0
-    biased, biases = array("i"), array("d")
+    biased, biases = array("i"), array("f")
     for span, left in zip(step.spans, step.left, strict=True):
         if span.num_draws and not left:
             how = span.sampling
@@ -81,9 +81,8 @@ def _pack(step: Step, vocab_size: int) -> tuple[Any, ...]:
             if span.mask is not None:
                 shares[1] = len(masks)
                 masks += span.mask().ljust(vocab_size // 8 + 1, b"\0")
-            for token, amount in how.logit_bias:
-                biased.append(token)
-                biases.append(amount)
+            biased += how.bias_arrays[0]
+            biases += how.bias_arrays[1]
             for i in range(span.num_draws):
                 position = len(span.tokens) - span.num_draws + i
                 draws.append((*settings, row + i, position, span.num_prompt_tokens, *shares))

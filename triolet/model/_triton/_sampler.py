@@ -116,8 +116,8 @@ def _edits(draws: Sequence[_Draw], vocab_size: int) -> list[NDArray[np.generic]]
         is_penalized = penalties[-1] != (0, 0, 1)
         if draw.number == 0:  # A span's draws have the same share of the joined arrays.
             bias, mask, past = len(tokens), len(masks), len(history)
-            tokens.extend(token for token, _ in how.logit_bias)
-            amounts.extend(amount for _, amount in how.logit_bias)
+            tokens += how.bias_arrays[0]
+            amounts += how.bias_arrays[1]
             if span.mask is not None:
                 masks.frombytes(span.mask().ljust(vocab_size // 8 + 1, b"\0"))
             if is_penalized:
