@@ -6,6 +6,7 @@ Each server's figures go to a file of its own in FOLDER, and the report covers a
 
 import argparse
 import json
+import math
 import os
 import re
 import shlex
@@ -22,9 +23,12 @@ import attrs
 import trio
 
 from benchmarks._harness import Verdicts
+from benchmarks.kernels import read_rate
 from tests.checkpoints import REAL_MODEL
 from triolet._bench._client import Address, BenchError, Client
 from triolet._bench._run import bench, format_table
+from triolet.model._checkpoint import open_checkpoint
+from triolet.model._load import usable_cores
 
 START_SECONDS = 900
 SPEED_TARGETS = {"single": 1.4, "batch": 1.6, "prefix": 1.7, "churn": 1.5}
@@ -39,14 +43,17 @@ class Entrant:
     role: str  # "triolet", "rival" or "quantized rival".
     command: str
     workloads: tuple[str, ...]
+    weight_bytes: int = 0  # If set, a plain read of as many is timed too.
 
 
 def make_entrants(model, rivals, quantized_rivals, empty_folder):
     serve = shlex.join([sys.executable, "-m", "triolet", "serve", model]) + " --port {port}"
+    shapes = open_checkpoint(model).architecture.tensor_shapes()
+    num_weights = sum(math.prod(shape) for _, shape in shapes)
     speeds = tuple(SPEED_TARGETS)
-    everything = (*speeds, "long", "gap", "sampling", "edit", "abort")
+    everything = (*speeds, "long", "gap", "sampling", "constrained", "edit", "abort")
     yield Entrant(FIRST_START, "triolet", f"NUMBA_CACHE_DIR={empty_folder} {serve}", ())
-    yield Entrant(BF16, "triolet", f"{serve} --no-speculate", everything)
+    yield Entrant(BF16, "triolet", f"{serve} --no-speculate", everything, 2 * num_weights)
     yield Entrant(SPECULATION, "triolet", serve, (*speeds, "edit"))
     yield Entrant(INT8, "triolet", f"{serve} --no-speculate --quantize int8", speeds)
     for name, command in rivals:
@@ -90,8 +97,11 @@ def measure(entrant, log):
     with running(entrant.command, log) as (process, url):
         trio.run(wait_for_first_token, process, url)
         figures = {"start": {"first_token_s": round(time.perf_counter() - started, 1)}}
+        size = entrant.weight_bytes
+        reads = {"weight_reads_per_s": read_rate(size, usable_cores()) / size} if size else {}
         if entrant.workloads:
             figures |= bench(url, entrant.workloads, pid=process.pid)
+            figures["single"] |= reads
     return figures
 
 
@@ -144,6 +154,8 @@ def judge(results, check):
     for workload, target in SPEED_TARGETS.items():
         speed, rival = results.best(["rival"], workload)
         at_least(target, figure(BF16, workload) / speed, f"{workload}, bf16 over {rival}")
+    share = figure(BF16, "single") / figure(BF16, "single", "weight_reads_per_s")
+    at_least(0.85, share, "single, bf16 over the rate at which the weights can be read")
     for workload in SPEED_TARGETS:
         speed, rival = results.best(["rival", "quantized rival"], workload)
         at_least(2, figure(INT8, workload) / speed, f"{workload}, int8 over {rival}")
@@ -155,6 +167,8 @@ def judge(results, check):
     at_most(60, figure(BF16, "gap", "p99_gap_ms"), "gap, p99 in ms")
     for name in "percent_of_greedy", "percent_of_greedy_16_users":
         at_least(95, figure(BF16, "sampling", name), f"sampling, {name}")
+    for name in "percent_of_plain", "percent_of_plain_16_users":
+        at_least(90, figure(BF16, "constrained", name), f"constrained, {name}")
     at_most(20, figure(BF16, "abort", "cpu_ms_after_leaving"), "abort, ms of CPU after leaving")
     after, idle = (figure(BF16, "abort", f"{when}_first_token_ms") for when in ("next", "idle"))
     at_most(1.25, after / idle, "abort, next first token over idle")

@@ -104,7 +104,8 @@ def bench(
 ) -> None:
     """Measure the OpenAI-compatible server at URL.
 
-    WORKLOADS are single, batch, prefix, churn, abort, long, gap, sampling and edit. Default: all.
+    WORKLOADS are single, batch, prefix, churn, abort, long, gap, sampling, constrained and edit.
+    Default: all.
     """
     import json
 

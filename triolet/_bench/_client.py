@@ -109,7 +109,7 @@ class Client:
         question: str = "Write a long story.",
         should_leave: Callable[[Reply], bool] = lambda reply: False,
         may_end: bool = False,
-        **sampling: float,
+        **options: object,
     ) -> Reply:
         """Stream one reply, and after each chunk of text ask *should_leave* whether to go on.
 
@@ -127,7 +127,7 @@ class Client:
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **sampling,
+            **options,
             **({"ignore_eos": True} if is_exact else {}),
         }
         reply, pending = Reply(), b""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from statistics import median
+from typing import Any
 
 import attrs
 import psutil
@@ -27,8 +28,27 @@ number night point home water room mother area money story fact month lot right 
 eye job word business issue side kind head house service friend father power hour game line
 """.split()  # noqa: SIM905
 
-SAMPLED = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+SAMPLED: dict[str, Any] = {
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.5,
+}
 
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "job": {"type": "string"},
+    },
+    "required": ["name", "age", "job"],
+    "additionalProperties": False,
+}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 50}  # So that no reply ends early.
+CONSTRAINED: dict[str, Any] = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
+}
 EDIT = """Repeat this code exactly, but rename the function to `summarize`.
 
 ```python
@@ -182,23 +202,32 @@ async def gap(target: Target) -> Figures:
     }
 
 
-async def sampling(target: Target) -> Figures:
-    """Temperature, top-p and penalties against greedy decoding, by turns."""
+async def percent_of_plain(
+    target: Target, num_users: int, max_tokens: int, options: dict[str, Any]
+) -> float:
+    """The speed with these options against that without, by turns."""
 
-    async def speed(num_users: int, max_tokens: int, options: Figures) -> float:
+    async def speed(options: dict[str, Any]) -> float:
         jobs = [partial(target.job(words(8), max_tokens), **options) for _ in range(num_users)]
         return (await throughput(num_users, list(jobs)))["tokens_per_s"]
 
-    async def percent_of_greedy(num_users: int, max_tokens: int) -> float:
-        shares = [
-            await speed(num_users, max_tokens, SAMPLED) / await speed(num_users, max_tokens, {})
-            for _ in range(3)
-        ]
-        return 100 * median(shares)
+    return 100 * median([await speed(options) / await speed({}) for _ in range(3)])
+
+
+async def constrained(target: Target) -> Figures:
+    """Replies that must fit a JSON schema against free ones, by turns."""
+    return {
+        "percent_of_plain": await percent_of_plain(target, 1, 96, CONSTRAINED),
+        "percent_of_plain_16_users": await percent_of_plain(target, 16, 32, CONSTRAINED),
+    }
+
+
+async def sampling(target: Target) -> Figures:
+    """Temperature, top-p and penalties against greedy decoding, by turns."""
 
     return {
-        "percent_of_greedy": await percent_of_greedy(1, 96),
-        "percent_of_greedy_16_users": await percent_of_greedy(16, 32),
+        "percent_of_greedy": await percent_of_plain(target, 1, 96, SAMPLED),
+        "percent_of_greedy_16_users": await percent_of_plain(target, 16, 32, SAMPLED),
     }
 
 
@@ -216,5 +245,5 @@ async def edit(target: Target) -> Figures:
 # The last is abort, since a server may still be computing what it was left with.
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (single, batch, prefix, churn, long, gap, sampling, edit, abort)
+    for workload in (single, batch, prefix, churn, long, gap, sampling, constrained, edit, abort)
 }
