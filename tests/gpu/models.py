@@ -11,7 +11,7 @@ from tests.families import FAMILIES, SHAPE, randomized
 from triolet.model._checkpoint import open_checkpoint
 from triolet.model._torch import TorchBackend
 from triolet.model._triton._backend import TritonBackend
-from triolet.model._triton._trial import TOLERANCES, relative_error
+from triolet.model._triton._trial import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -43,7 +43,6 @@ class Pair:
         for block in range(num_blocks):
             self.pool.write_block(block, memoryview(self.nan))
             self.reference_pool.write_block(block, memoryview(self.nan))
-        self.tolerance = TOLERANCES[reference.dtype]
 
     def logits(self, step, **how):
         return self.backend.sampler.read(self.backend.forward(step, **how))

@@ -13,7 +13,7 @@ import triolet
 from tests.gpu.models import DEVICE
 from tests.model.steps import greedy, loaded, random_tokens
 from triolet.model import _load
-from triolet.model._triton import _backend, _device, _sampler
+from triolet.model._triton import _backend, _device, _sampler, _trial
 
 pytestmark = pytest.mark.triton
 
@@ -37,12 +37,13 @@ def test_replies_match_the_torch_back_end_and_survive_a_failed_step(small_checkp
             found[number] = reply.token_ids
 
         settings = {"backend": backend, "device": DEVICE, "dtype": "float32", "threads": 1}
+        settings["gpu_memory_budget"] = "1.5GiB"
         async with triolet.open_runtime(small_checkpoint, **settings) as runtime:
             if backend == "triton":
                 with monkeypatch.context() as patch:
-                    patch.setattr(_backend, "activate", run_out_of_memory)
+                    patch.setattr(_backend, "make_batch", run_out_of_memory)
                     with pytest.raises(triolet.GenerationError, match="out of memory"):
-                        await runtime.generate(random_tokens(200 if DEVICE == "cuda" else 5))
+                        await runtime.generate(prompt)
             async with trio.open_nursery() as nursery:
                 for number, request in enumerate(requests):
                     nursery.start_soon(ask, number, *request)
@@ -52,6 +53,21 @@ def test_replies_match_the_torch_back_end_and_survive_a_failed_step(small_checkp
         return found
 
     assert trio.run(replies, "triton") == trio.run(replies, "torch")
+
+
+def test_blocks_come_back_from_the_disk_tier(small_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(_trial, "_trial_steps", lambda *_: ())  # They are slow when interpreted.
+    settings = {"backend": "triton", "dtype": "float32", "gpu_memory_budget": "1.5GiB"}
+    settings |= {"cache_dir": tmp_path, "cache_timeout": 60, "threads": 1}
+
+    async def ask():
+        async with triolet.open_runtime(small_checkpoint, **settings) as runtime:
+            reply = await runtime.generate(random_tokens(17), max_tokens=2, temperature=0)
+            return reply.token_ids, runtime.statistics().tokens.cached
+
+    tokens, num_cached = trio.run(ask)
+    assert num_cached == 0
+    assert trio.run(ask) == (tokens, 16)
 
 
 def spoil_attention(patch):

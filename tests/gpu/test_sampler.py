@@ -22,7 +22,7 @@ PROMPT, REPLY = FAVOURITES[:2], [FAVOURITES[1], FAVOURITES[2], FAVOURITES[2], FA
 
 
 def mask_of(tokens):
-    return np.packbits(np.isin(np.arange(VOCAB), tokens), bitorder="little").tobytes
+    return np.packbits(np.isin(np.arange(VOCAB), tokens), bitorder="little").tobytes()
 
 
 def rows(logits, batch):
@@ -64,6 +64,10 @@ def test_draws_are_those_of_the_host(how, allowed):
     ]
     batch = step(span([1]), *spans)
     assert on_device(LOGITS, batch) == on_host(LOGITS, batch)
+
+
+def test_a_step_may_have_no_draws():
+    assert on_device(LOGITS, step(span([1, 2], draws=0))) == [[]]
 
 
 def test_settings_that_outgrow_the_pinned_buffer_still_apply(monkeypatch):

@@ -13,6 +13,7 @@ from triolet._units import format_size
 
 # An allowance for what PyTorch's allocator doesn't count: CUDA's context, code and graphs.
 CONTEXT_BYTES = 1 << 30
+_SLACK_BYTES = 96 << 20  # For cuBLAS's workspace, and the allocator's rounding to whole segments.
 _MIN_BLOCKS = 16
 
 
@@ -40,9 +41,10 @@ class DeviceBudget:
             room = int(0.9 * free)
         else:
             room = min(self._budget - self.used_bytes, free - CONTEXT_BYTES // 2)
-        if (missing := step_bytes + _MIN_BLOCKS * block_bytes - room) > 0:
-            raise too_little_memory(f"a step and a small KV pool, by {format_size(missing)}")
-        return (room - step_bytes) // block_bytes
+        room -= step_bytes + _SLACK_BYTES
+        if (missing := _MIN_BLOCKS * block_bytes - room) > 0:
+            raise too_little_memory(f"a step and a KV pool ({format_size(missing)} short)")
+        return room // block_bytes
 
     def close(self) -> None:
         if self._budget is not None:

@@ -199,7 +199,7 @@ def _try_triton(
     except Exception as error:
         check_cancelled()
         logger.debug("the trial of the triton back end failed", exc_info=True)
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[-400:]
+        cause = " ".join(str(error).split())[-400:] or type(error).__name__  # On one line.
     else:
         limits = backend.max_step_tokens, backend.max_step_draws
         return LoadedModel(reference.architecture, backend, backend.sampler, *limits)

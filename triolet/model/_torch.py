@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import traceback
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -40,8 +41,12 @@ class TorchBackend:
         self.budget = None if device == "cpu" else DeviceBudget(self.device, gpu_memory_budget)
         try:
             self.weights = self._load(checkpoint, check_cancelled)
+            if self.budget is not None:  # Or a first step would run out, with a less helpful error.
+                self.budget.count_blocks(1, self._temporary_bytes())
         except BaseException as error:
+            self.weights = {}
             if self.budget is not None:
+                traceback.clear_frames(error.__traceback__)  # They hold what has been loaded.
                 self.budget.close()
             if isinstance(error, torch.OutOfMemoryError):
                 raise too_little_memory("the model") from None

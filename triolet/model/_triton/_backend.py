@@ -64,7 +64,6 @@ class TritonBackend:
         self._kv = torch.empty(0)
         pool = DevicePool(num_blocks + 1, self.block_bytes, self._device)  # The last is the spare.
         self._kv = self._reference.view_blocks(pool.blocks)
-        self._graphs = Graphs(self._device)
         for size in reversed(self._sizes.graphs):  # The smaller reuse the memory of the largest.
             batch = make_batch((), (), 1)
             pad_batch(batch, size, num_blocks)

@@ -42,18 +42,21 @@ class Graphs:
         self._device = device
         self._replays: dict[int, Callable[[], None]] = {}
         if device.type == "cuda":
-            self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def record(self, key: int, work: Callable[[], None]) -> None:
         if self._device.type != "cuda":
             self._replays[key] = work  # Like a graph, it is bound to the addresses of its inputs.
             return
+        if not self._replays:  # A pool ends with its last graph.
+            self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         wait(self._device)
         with torch.cuda.stream(self._stream), waiting_on_error(self._device):
             work()  # Compiling, and making a stream's cuBLAS workspace, can't be recorded.
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
                 work()
         self._replays[key] = graph.replay
 

@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterator
 import attrs
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Scoring, Span, Step
 from triolet.model._backend import LOGITS_MULTIPLE
+from triolet.model._device_memory import too_little_memory
 from triolet.model._pool import round_up
 from triolet.model._scores import HostSampler
 from triolet.model._torch import TorchBackend
 from triolet.model._triton._backend import TritonBackend
 
-# Of the logits' error, relative to their spread. Two right answers differ by their rounding.
-TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.03, torch.float32: 0.003}
+# Two right answers differ by their rounding: in bfloat16, a real model's logits are some 3% off.
+TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 0.003}
 
 _TRIAL_BLOCKS = 16
 _INTERPRETED_BLOCKS = 256
@@ -49,12 +51,15 @@ def open_triton(
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         backend.release()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise too_little_memory("its largest step") from None
         raise
     return backend
 
 
-def relative_error(logits: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.sqrt(np.mean((logits - expected) ** 2) / expected.var(axis=1).mean()))
+def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """Relative to the logits' spread. A shift of a whole row is no error, as it changes no draw."""
+    return float(np.sqrt((logits - expected).var(axis=1).mean() / expected.var(axis=1).mean()))
 
 
 def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[str, Step]]:
