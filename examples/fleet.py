@@ -20,9 +20,9 @@ import psutil
 
 ROUTER_FLAGS = [
     *("--policy", "cache_aware", "--disable-tokenizer-autoload", "--log-level", "warn"),
-    # A draining worker answers 503. Affinity would send each retry back to it, unless the breaker
-    # opens before the retries run out, and the health check then keeps the worker out.
-    *("--retry-max-retries", "5", "--cb-failure-threshold", "2", "--cb-timeout-duration-secs", "5"),
+    # The breaker takes a request's own deadline, a 504, for a worker's fault, so one impatient
+    # client would shut everyone out. Retries and quick health checks do its job.
+    "--disable-circuit-breaker",
     *("--health-check-interval-secs", "1", "--health-failure-threshold", "2"),
     *("--worker-startup-check-interval", "1"),
 ]

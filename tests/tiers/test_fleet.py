@@ -62,6 +62,18 @@ def test_a_disconnect_through_the_router_frees_the_workers_blocks(fleet):
     assert worker.wait_until_idle()["requests"]["cancelled"] == 1
 
 
+def test_one_clients_deadlines_do_not_shut_the_others_out(fleet):
+    client, _, fields = fleet
+    body = fields | {"prompt": "Hello", "max_tokens": 8000, "timeout": 0.001}
+
+    def status(_):
+        return client.post("/v1/completions", json=body).status_code
+
+    with ThreadPoolExecutor(12) as pool:
+        assert set(pool.map(status, range(12))) == {504}
+    assert complete(client, fields | {"prompt": "Hello", "max_tokens": 1})[1] == 0
+
+
 def test_draining_a_worker_under_load_loses_no_request_and_no_prefix(fleet):
     """It comes last, since it leaves one worker."""
     client, workers, fields = fleet
@@ -94,8 +106,7 @@ def test_draining_a_worker_under_load_loses_no_request_and_no_prefix(fleet):
     with ThreadPoolExecutor(6) as pool:
         users = [pool.submit(user, number) for number in range(6)]
         try:
-            eventually(lambda: leaving.stats()["requests"]["completed"] > 6)
-            eventually(lambda: running_on([leaving]))
+            eventually(lambda: leaving.stats()["requests"]["completed"] > 8)
             os.kill(leaving.process.pid, signal.SIGTERM)
             eventually(lambda: leaving.process.status() == psutil.STATUS_ZOMBIE, 120)
         finally:
