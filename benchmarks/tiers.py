@@ -18,7 +18,7 @@ from tests.tiers.parts import running_valkey
 
 PROMPT_TOKENS = 4096
 NUM_PROMPTS = 3
-NUM_ROUNDS = 9
+NUM_ROUNDS = 19
 BUDGET = "--memory-budget 1536MiB"
 
 

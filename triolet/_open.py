@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -103,7 +104,7 @@ def _load(
     # Imported here, so that `import triolet` is quick and these count against the budget.
     from triolet.model._checkpoint import open_checkpoint
     from triolet.model._identity import identify
-    from triolet.model._load import Compute, estimate_bytes, load_model
+    from triolet.model._load import Compute, estimate_bytes, load_model, usable_cores
     from triolet.model._tokenizer import load_default_options, load_tokenizer
 
     checkpoint = open_checkpoint(name, settings.max_context)
@@ -140,7 +141,10 @@ def _load(
     storage = Storage()
     if settings.cache_dir or settings.cache_url:
         identity = identify(checkpoint, model.compute, check_cancelled)
-        storage = loaded.enter_context(open_storage(settings, identity, model.block_bytes))
+        is_crowded = model.pool_on_host and (settings.threads or math.inf) >= usable_cores()
+        storage = loaded.enter_context(
+            open_storage(settings, identity, model.block_bytes, has_spare_core=not is_crowded)
+        )
     trim_heap()
     host_weights = model.weight_bytes if model.pool_on_host else 0
     not_yet_resident = model.transient_bytes + storage.staging_bytes

@@ -173,8 +173,7 @@ async def test_a_tier_that_hangs_in_mid_read_holds_nobody(leaves):
         await until(lambda: metric(runtime, "up", tier="near"))
 
 
-async def test_reads_that_fight_over_a_small_pool_change_no_reply():
-    """The scheduler takes blocks back from a request in mid-read, when a running one needs them."""
+async def test_requests_that_queue_for_a_small_pool_still_get_their_hits():
     store, prompts = DictStore(), [prompt_of(6, first) for first in range(8)]
     store.staged = ()
     for prompt in prompts:
@@ -189,7 +188,26 @@ async def test_reads_that_fight_over_a_small_pool_change_no_reply():
             for prompt in prompts * 4:
                 nursery.start_soon(ask, runtime, prompt)
         await assert_balanced(runtime, [store])
-    assert any(reused)
+    assert (
+        reused.count(6) >= 20
+    )  # Not all: one whose prefix was in memory may lose it in the queue.
+
+
+@pytest.mark.parametrize("batch", range(3))
+async def test_a_request_that_is_preempted_in_mid_read_reads_again(batch):
+    prompt, calls = prompt_of(6), itertools.count()
+    store = ScriptedStore("near", prompt, ["hit"] * 6)
+
+    def preempt():
+        scheduler = runtime._engine.scheduler
+        scheduler._preempt(*scheduler._sequences, trio.current_time())
+        runtime._engine.wake()
+
+    store.before_get = lambda keys: next(calls) == batch and trio.from_thread.run_sync(preempt)
+    async with open_scripted([store]) as runtime:
+        assert await reused_blocks(runtime, prompt) == 6
+        assert metric(runtime, "blocks_total", tier="near", event="hit") > 6
+        await assert_balanced(runtime, [store])
 
 
 async def test_a_write_that_hangs_holds_no_request_and_no_block():

@@ -200,6 +200,7 @@ class Lease:
 
     def __init__(self, cache: PrefixCache, namespace: bytes) -> None:
         self.blocks = array("i")
+        self.times_emptied = 0
         self._cache = cache
         self._namespace = namespace
         self._shared: list[Node] = []
@@ -243,6 +244,7 @@ class Lease:
         for block in self.blocks[len(self._shared) :]:
             self._cache.pool.give(block)
         del self.blocks[:]
+        self.times_emptied += 1
         while self._shared:
             self._cache.release(self._shared.pop(), now)
 

@@ -77,7 +77,7 @@ class Scheduler:
         for sequence in self._sequences:
             sequence.seated = sequence.seated and sequence.wants_to_run
         self._grow_seated(now)
-        seated = self._fill_seats(now)
+        seated = [sequence for sequence in self._fill_seats(now) if not sequence.is_restoring]
         if not seated:
             return None
         self._num_steps += 1
@@ -135,6 +135,8 @@ class Scheduler:
             if victim is None:
                 return False
         sequence.seated = True
+        if sequence.on_seated is not None:
+            sequence.on_seated()
         self._skip_to(sequence, num_shared)
         if sequence.first_seated_at is None:
             sequence.first_seated_at = now

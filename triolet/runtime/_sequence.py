@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import attrs
@@ -37,7 +38,8 @@ class Sequence:
     # Set by the request's tasks.
     paused: bool = False
     left: bool = False
-    is_restoring: bool = False  # Its prefix is being read from a lower tier.
+    is_restoring: bool = False  # It gets a seat and blocks, for a lower tier to fill, but no step.
+    on_seated: Callable[[], None] | None = None
     grammar: Grammar | None = None
 
     # Set by the scheduler.
@@ -59,7 +61,7 @@ class Sequence:
     @property
     def wants_to_run(self) -> bool:
         is_over = self.left or self.finish_reason or self.failure
-        return not (is_over or self.paused or self.is_stuck or self.is_restoring)
+        return not (is_over or self.paused or self.is_stuck)
 
     def reusable_tokens(self) -> Ids:
         """The cache has no logits, so it is no use for tokens that are still to be scored."""

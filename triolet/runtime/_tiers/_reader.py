@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import attrs
@@ -13,6 +13,7 @@ import trio
 from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Ids
 from triolet.runtime._blocks import Lease
+from triolet.runtime._sequence import Sequence
 from triolet.runtime._tiers._format import Format
 from triolet.runtime._tiers._tier import Tier
 from triolet.runtime._worker import Worker
@@ -26,34 +27,52 @@ Run: TypeAlias = list[tuple[memoryview, int]]  # Blocks, each with the index of 
 
 @attrs.define(eq=False)
 class Reader:
-    _tiers: Sequence[Tier]
+    _tiers: list[Tier]
     _worker: Worker
     _form: Format
     _batch_blocks: int
     _lanes: trio.Semaphore  # Each is staging for two batches: one to fetch and one to copy in.
 
-    async def restore(self, lease: Lease, tokens: Ids) -> None:
-        """Extend *lease* with the stored blocks that continue *tokens*, and publish them.
+    async def restore(self, sequence: Sequence) -> None:
+        """Fill the sequence's blocks with the stored ones, and publish them.
+
+        That waits for a seat, since blocks that were read while it queued would be evicted again.
 
         Cancellation:
             A fetch is abandoned, which is safe because it has no access to the pool. Whatever was
-            fetched and not copied in is dropped. The blocks taken stay in the caller's lease.
+            fetched and not copied in is dropped.
         """
+        lease, tokens = sequence.lease, sequence.reusable_tokens()
         first = next(self._missing_keys(lease, tokens), None)
-        if first is None or not await self._any_has(first):  # So a miss never waits for a lane.
+        if first is None or not await self._any_has(first):  # So a miss waits for nothing else.
             return
+        while True:
+            while not sequence.seated:
+                seated = trio.Event()
+                sequence.on_seated = seated.set
+                await seated.wait()
+            async with self._lanes:
+                if sequence.seated and await self._read(lease, tokens):
+                    return
+
+    async def _read(self, lease: Lease, tokens: Ids) -> bool:
+        """Return False if the scheduler took the blocks away meanwhile."""
+        keys, times_emptied = self._missing_keys(lease, tokens), lease.times_emptied
         send, receive = trio.open_memory_channel[Run](0)
-        async with self._lanes:
-            keys, position = self._missing_keys(lease, tokens), len(lease.blocks)
-            with unwrap_lone_exception():
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._fetch_all, keys, send)
-                    async for run in receive:
-                        if not await self._copy_in(run, lease, tokens, position):
-                            break
-                        position += len(run)
-                        run.clear()
-                    nursery.cancel_scope.cancel()
+
+        def is_intact() -> bool:
+            return lease.times_emptied == times_emptied
+
+        with unwrap_lone_exception():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._fetch_all, keys, send)
+                async for run in receive:
+                    if not (is_intact() and await self._copy_in(run, lease) and is_intact()):
+                        break
+                    self._publish(run, lease, tokens)
+                    run.clear()
+                nursery.cancel_scope.cancel()
+        return is_intact()
 
     def _missing_keys(self, lease: Lease, tokens: Ids) -> Iterator[str]:
         lease.adopt(tokens)
@@ -87,21 +106,19 @@ class Reader:
                 found |= {key: (block, index) for key, block in blocks.items()}
         return [found[key] for key in itertools.takewhile(found.__contains__, keys)]
 
-    async def _copy_in(self, run: Run, lease: Lease, tokens: Ids, start: int) -> bool:
-        """Return False if the pool is full. At any await, the scheduler may empty the lease."""
-        end = start + len(run)
-        if len(lease.blocks) != start or not lease.grow(end * BLOCK_TOKENS):
-            return False
+    async def _copy_in(self, run: Run, lease: Lease) -> bool:
+        blocks = lease.blocks[len(lease.shared) :][: len(run)]
         try:
-            await self._worker.write_blocks(lease.blocks[start:], [block for block, _ in run])
+            await self._worker.write_blocks(blocks, [data for data, _ in run])
         except Exception as error:
             logger.warning("stored blocks could not be copied into the pool: %r", error)
             return False
-        if len(lease.blocks) != end:
-            return False
-        lease.publish(tokens, end * BLOCK_TOKENS)
+        return True
+
+    def _publish(self, run: Run, lease: Lease, tokens: Ids) -> None:
+        start = len(lease.shared)
+        lease.publish(tokens, (start + len(run)) * BLOCK_TOKENS)
         for node, (_, source) in zip(lease.shared[start:], run, strict=True):
             for tier in self._tiers[source:]:  # Those before the source are known to lack it.
                 if node in tier.backlog.nodes:
                     tier.backlog.nodes[node] = False
-        return True

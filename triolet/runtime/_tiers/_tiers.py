@@ -24,6 +24,9 @@ from triolet.runtime._tiers._writer import Writer
 BATCH_BYTES = 4 * MIB
 NUM_LANES = 2  # Requests that read at a time.
 
+# A model on every core waits whenever a writer runs, so then writers take under a hundredth.
+REST_RATIO, CROWDED_REST_RATIO = 10, 120
+
 
 @attrs.frozen
 class Storage:
@@ -32,6 +35,7 @@ class Storage:
     stores: tuple[Store, ...] = ()
     form: Format = attrs.field(default=Format(b"", 1))
     batch_blocks: int = 1
+    rest_ratio: float = REST_RATIO
 
     @property
     def staging_bytes(self) -> int:
@@ -41,7 +45,9 @@ class Storage:
 
 
 @contextmanager
-def open_storage(settings: RuntimeSettings, identity: bytes, block_bytes: int) -> Iterator[Storage]:
+def open_storage(
+    settings: RuntimeSettings, identity: bytes, block_bytes: int, *, has_spare_core: bool = True
+) -> Iterator[Storage]:
     """Raises `StartupError` for a setting that can't work, but not for a server that is down."""
     form, ttl = Format(identity, block_bytes), settings.cache_ttl
     stores: list[Store] = []
@@ -58,7 +64,8 @@ def open_storage(settings: RuntimeSettings, identity: bytes, block_bytes: int) -
     with ExitStack() as opened:
         for store in stores:
             opened.enter_context(closing(store))
-        yield Storage(tuple(stores), form, max(1, BATCH_BYTES // block_bytes))
+        rest_ratio = REST_RATIO if has_spare_core else CROWDED_REST_RATIO
+        yield Storage(tuple(stores), form, max(1, BATCH_BYTES // block_bytes), rest_ratio)
 
 
 class Tiers:
@@ -75,7 +82,8 @@ class Tiers:
         self._tiers = [Tier(store, meters, settings.cache_timeout) for store in storage.stores]
         self._reader = Reader(self._tiers, engine.worker, form, batch, trio.Semaphore(NUM_LANES))
         self._writers = [
-            Writer(tier, engine, cache, form, batch, settings.cache_ttl) for tier in self._tiers
+            Writer(tier, engine, cache, form, batch, settings.cache_ttl, storage.rest_ratio)
+            for tier in self._tiers
         ]
         cache.backlogs += [tier.backlog for tier in self._tiers]
 
@@ -87,7 +95,7 @@ class Tiers:
         """Bring a queued sequence's stored prefix into memory. It is not computed meanwhile."""
         if self._tiers:
             sequence.is_restoring = True
-            await self._reader.restore(sequence.lease, sequence.reusable_tokens())
+            await self._reader.restore(sequence)
             sequence.is_restoring = False
             self._engine.wake()
 

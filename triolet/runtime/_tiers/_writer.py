@@ -22,7 +22,6 @@ from triolet.runtime._tiers._tier import Tier
 
 RETRY_SECONDS = 1
 TIDY_SECONDS = 60
-REST_RATIO = 60  # While the model works, rest this many times the CPU time that a batch took.
 POLL_SECONDS = 0.02
 REFRESH_BLOCKS = 128  # At a time. They need no staging unless the tier has lost them.
 DEPTH_SECONDS = 1e-4  # A block looks this much older than its parent, so that it is evicted first.
@@ -36,6 +35,7 @@ class Writer:
     _form: Format
     _batch_blocks: int
     _ttl: float
+    _rest_ratio: float  # While the model works, rest this many times the CPU time of a batch.
     _tidy_at: float = -math.inf
     _epoch: float = math.inf  # The Unix time at which Trio's clock was zero.
     _is_flushing: bool = False
@@ -54,15 +54,16 @@ class Writer:
             if self._cache.shrink():
                 self._engine.wake()
 
+            rest = (tier.cpu_seconds - cpu_seconds) * self._rest_ratio
             has_more = backlog.nodes or backlog.is_incomplete or tier.must_clear
             if has_more and not backlog.is_stalled:
-                await self._give_way((tier.cpu_seconds - cpu_seconds) * REST_RATIO)
+                await self._give_way(rest)
                 continue
             self._settled.set()
             if backlog.is_stalled or tier.failed_read:
                 await trio.sleep(RETRY_SECONDS)
             else:
-                await self._give_way((tier.cpu_seconds - cpu_seconds) * REST_RATIO)
+                await self._give_way(rest)
                 with trio.move_on_at(self._tidy_at):
                     await tier.wakeup.wait()
 
@@ -124,7 +125,9 @@ class Writer:
         if not nodes:
             return True
         used_at, tick_off = self._begin(nodes)
+        started = time.thread_time()
         values = {key: bytearray(self._form.value_bytes) for key in used_at}
+        self._tier.cpu_seconds += time.thread_time() - started
         try:
             # Copies and steps run in order, so even a block that is evicted now is read intact.
             await self._engine.worker.read_blocks(
