@@ -1,6 +1,6 @@
 """A fleet on one machine: Valkey, some workers that share it, and the smg router in front.
 
-pip install 'triolet[valkey]' smg    # and valkey-server or redis-server
+pip install '.[valkey]' smg    # and valkey-server or redis-server
 python examples/fleet.py [MODEL] [--workers 2] [--port 8000] [flags for each worker]
 """
 

@@ -56,8 +56,8 @@ async def _measure(target: Target, names: Sequence[str]) -> dict[str, Figures]:
 
 
 def format_table(results: Mapping[str, Figures]) -> str:
-    lines = [f"{'workload':10}{'figure':28}{'value':>10}"]
+    lines = [f"{'workload':13}{'figure':28}{'value':>10}"]
     for name, figures in results.items():
         for index, (figure, value) in enumerate(figures.items()):
-            lines.append(f"{'' if index else name:10}{figure:28}{value:10,.1f}")
+            lines.append(f"{'' if index else name:13}{figure:28}{value:10,.1f}")
     return "\n".join(lines)

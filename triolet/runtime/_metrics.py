@@ -13,7 +13,7 @@ from triolet.runtime._statistics import Statistics
 
 # Exported from the start, so that rates and alerts see the first one of each.
 _USUAL_OUTCOMES = {
-    "completed": ("stop", "length"),
+    "completed": ("stop", "length", "tool_calls"),
     "cancelled": ("client_left", "deadline", "stalled", "shutdown"),
     "failed": ("model_error",),
     "rejected": ("invalid_request", "context_length_exceeded", "overloaded", "shutdown"),

@@ -24,9 +24,8 @@ class Sequence:
         2. ``num_computed < len(tokens)``: prefill and decode both compute what is missing.
     """
 
-    owner: int = attrs.field(
-        default=attrs.Factory(id, takes_self=True)
-    )  # One for a request's replies.
+    # The same for all the replies of one request.
+    owner: int = attrs.field(default=attrs.Factory(id, takes_self=True))
     tokens: Ids
     num_prompt_tokens: int
     max_length: int

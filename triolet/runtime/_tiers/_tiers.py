@@ -57,7 +57,7 @@ def open_storage(
         try:
             from triolet.runtime._tiers._valkey import ValkeyStore
         except ImportError:
-            raise StartupError("--cache-url needs redis-py; install triolet[valkey]") from None
+            raise StartupError("--cache-url needs redis-py; pip install redis") from None
         stores.append(
             ValkeyStore(settings.cache_url, form, timeout=settings.cache_timeout, ttl=ttl)
         )
