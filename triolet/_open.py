@@ -140,7 +140,7 @@ def _load(
     loaded.callback(model.close)
     storage = Storage()
     if settings.cache_dir or settings.cache_url:
-        identity = identify(checkpoint, model.compute, check_cancelled)
+        identity = identify(checkpoint, model, check_cancelled)
         is_crowded = model.pool_on_host and (settings.threads or math.inf) >= usable_cores()
         storage = loaded.enter_context(
             open_storage(settings, identity, model.block_bytes, has_spare_core=not is_crowded)

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
+from contextlib import closing
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -13,7 +16,7 @@ from tests.checkpoints import REAL_MODEL
 from tests.tiers.parts import IDENTITY, open_tiered, stored_files
 from triolet.model import _identity, _jit
 from triolet.model._checkpoint import open_checkpoint
-from triolet.model._load import Compute
+from triolet.model._load import Compute, load_model
 
 STORED = {
     "0001020304050607-d6fa2edb05727e93c72cc530482fd6520ed6289005577275693b83bfcd7a375b": (
@@ -55,7 +58,9 @@ CPU = Compute(device="cpu", dtype="bfloat16", backend="cpu", threads=1)
 
 
 def identify(folder, **changes):
-    return _identity.identify(open_checkpoint(str(folder)), attrs.evolve(CPU, **changes), lambda: 0)
+    checkpoint = open_checkpoint(str(folder))
+    with closing(load_model(checkpoint, attrs.evolve(CPU, **changes), lambda: None)) as model:
+        return _identity.identify(checkpoint, model, lambda: None)
 
 
 @pytest.fixture
@@ -81,21 +86,42 @@ def test_identity_follows_the_config(tiny_checkpoint, copy, change):
     assert identify(copy) != identify(tiny_checkpoint)
 
 
-def test_identity_follows_the_arithmetic(tiny_checkpoint, monkeypatch, tmp_path):
+def test_identity_follows_the_arithmetic(tiny_checkpoint, monkeypatch):
     identities = [
         identify(tiny_checkpoint),
         identify(tiny_checkpoint, quantize="int8"),
         identify(tiny_checkpoint, backend="torch"),
         identify(tiny_checkpoint, backend="torch", dtype="float32"),
     ]
-    monkeypatch.setattr(_jit, "CPU_FEATURES", _jit.CPU_FEATURES ^ {"avx512bf16"})
+    monkeypatch.setattr(_identity, "_VECTOR_FEATURE", re.compile("another CPU"))
     identities.append(identify(tiny_checkpoint))
-    source = shutil.copytree(_identity.Path(_identity.__file__).parent, tmp_path / "model")
-    monkeypatch.setattr(_identity, "__file__", str(source / "_identity.py"))
-    assert identify(tiny_checkpoint) == identities[-1]
-    (source / "_cpu/_attention.py").write_text("# Another kernel.")
+    monkeypatch.setattr(
+        "triolet.model._cpu._backend._GATES", {"silu": (1.01, 0)}
+    )  # Another kernel.
     identities.append(identify(tiny_checkpoint))
     assert len(set(identities)) == len(identities)
+
+
+def test_the_identity_of_version_1(tmp_path, monkeypatch):
+    """If this changes, every block that users have stored is lost."""
+    (tmp_path / "config.json").write_text('{"b": 1, "a": [2.5]}')
+    (tmp_path / "weights").write_bytes(b"weights")
+    checkpoint = SimpleNamespace(
+        folder=tmp_path,
+        weight_files=[tmp_path / "weights"],
+        architecture=SimpleNamespace(vocab_size=251, max_context=99),
+    )
+    model = SimpleNamespace(compute=CPU, block_bytes=16, allocate=id, write_block=lambda *_: None)
+    model.run = lambda step: setattr(model, "data", bytes(list(step.spans[0].tokens)))
+    model.read_block = lambda block, into: into.__setitem__(
+        slice(None), model.data[16 * block :][:16]
+    )
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(_jit, "CPU_FEATURES", {"fma", "avx2", "xsave"})
+    assert (
+        _identity.identify(checkpoint, model, lambda: None).hex()
+        == "667d002402665f7fc4850e08fc256d8c1037e1207a1317987009d380ffd14b80"
+    )
 
 
 def test_a_model_from_the_hub_has_the_identity_of_its_plain_copy(tmp_path):

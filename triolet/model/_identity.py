@@ -1,42 +1,65 @@
-"""One hash of everything that decides the bytes of a KV block, except its tokens."""
+"""One hash of everything that decides the bytes of a KV block, except its tokens.
+
+Users' stored blocks are found by it, so it must not change for as long as those bytes don't. That
+is why it covers what the code computes, and not the code or the versions of libraries.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import platform
 import re
 import sys
+from array import array
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
-import attrs
-
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet.model._architecture import Architecture
 from triolet.model._checkpoint import Checkpoint
-from triolet.model._load import Compute
+from triolet.model._load import Compute, LoadedModel
 
 # The features that can change arithmetic. The rest differ even between like machines of one cloud.
 _VECTOR_FEATURE = re.compile(r"avx|amx|fma|f16c|s?sse|neon|sve|sme|bf16|dotprod|i8mm|fullfp16")
 
 
+SAMPLE_TOKENS = 2 * BLOCK_TOKENS
+# Raise a back end's number for a change in its arithmetic that a text that short doesn't show.
+REVISIONS = {"cpu": 1, "torch": 1, "triton": 1}
+
+
 def identify(
-    checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
+    checkpoint: Checkpoint, model: LoadedModel, check_cancelled: Callable[[], None]
 ) -> bytes:
-    """The same on every machine that would compute the same blocks. *compute* has no "auto"."""
-    here = Path(__file__).parent
+    """The same on every machine that would compute the same blocks. It replaces the pool."""
+    compute = model.compute
     facts = {
         "weights": [_hash_weights(path, check_cancelled) for path in checkpoint.weight_files],
-        "architecture": attrs.asdict(attrs.evolve(checkpoint.architecture, max_context=0)),
-        "compute": [compute.backend, compute.dtype, compute.quantize],
-        "source": [hashlib.sha256(p.read_bytes()).hexdigest() for p in sorted(here.rglob("*.py"))],
+        "config": json.loads((checkpoint.folder / "config.json").read_bytes()),
+        "compute": [compute.backend, REVISIONS[compute.backend], compute.dtype, compute.quantize],
+        "sample": _hash_sample(model, checkpoint.architecture),
         "machine": [platform.machine(), *_machine(compute)],
-        "layout": [BLOCK_TOKENS, mmap.PAGESIZE, sys.byteorder],
+        "layout": [BLOCK_TOKENS, model.block_bytes, sys.byteorder],
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+
+def _hash_sample(model: LoadedModel, architecture: Architecture) -> str:
+    """Of the blocks for a fixed text, which shows their layout and the kernels' rounding."""
+    length = min(SAMPLE_TOKENS, architecture.max_context)
+    tokens = array("i", (7919 * position % architecture.vocab_size for position in range(length)))
+    blocks = array("i", range(SAMPLE_TOKENS // BLOCK_TOKENS))
+    data, digest = memoryview(bytearray(model.block_bytes)), hashlib.sha256()
+    model.allocate(len(blocks))
+    for block in blocks:
+        model.write_block(block, data)  # Zeros, for the padding.
+    model.run(Step((Span(tokens, 0, blocks, length, 1, Sampling()),), bytearray(1)))
+    for block in blocks:
+        model.read_block(block, data)
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def _hash_weights(path: Path, check_cancelled: Callable[[], None]) -> str:
@@ -55,16 +78,13 @@ def _hash_weights(path: Path, check_cancelled: Callable[[], None]) -> str:
 
 
 def _machine(compute: Compute) -> list[str]:
-    """The compiler or library that turns the source into arithmetic, and what it runs on."""
+    """What the arithmetic runs on."""
     if compute.backend == "cpu":
         from triolet.model._jit import CPU_FEATURES
 
-        return [version("numba"), *sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))]
+        return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))
     import torch
 
-    libraries = [torch.__version__]
-    if compute.backend == "triton":
-        libraries.append(sys.modules["triton"].__version__)
     if compute.device == "cpu":
-        return [*libraries, torch.backends.cpu.get_cpu_capability()]
-    return [*libraries, torch.cuda.get_device_name(compute.device)]
+        return [torch.backends.cpu.get_cpu_capability()]
+    return [torch.cuda.get_device_name(compute.device)]
