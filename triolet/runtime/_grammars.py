@@ -22,7 +22,7 @@ from triolet.runtime._budget import Reservation
 from triolet.runtime._constraints import constraint_param, constraint_size
 
 FIRST_STATES = 1024
-STATE_GROWTH = 4
+STATE_GROWTH = 2
 MAX_STATES = 262_144
 STATE_BYTES = 1024
 BYTES_PER_CHARACTER = 200  # Of the constraint's source.
@@ -120,7 +120,7 @@ class GrammarSlot:
 
     def _grow(self) -> bool:
         more = int(self._max_states * STATE_GROWTH)
-        can_grow = more <= MAX_STATES and self._size(more) <= self._reservation.most // 2
+        can_grow = more <= MAX_STATES and self._size(more) <= self._reservation.most
         self._max_states = more if can_grow else self._max_states
         return can_grow
 
