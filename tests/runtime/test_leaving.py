@@ -4,6 +4,7 @@ import gc
 import logging
 from contextlib import suppress
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -262,3 +263,19 @@ async def test_the_lease_does_not_depend_on_the_caller_waking(autojump_clock):
         await trio.sleep(6)
         stats = runtime.statistics()
         assert (stats.blocks.leased, stats.requests.cancelled) == (0, 1)
+
+
+async def test_a_request_is_open_until_the_moment_that_its_outcome_is_counted(autojump_clock):
+    totals = []
+
+    class Count(trio.abc.Instrument):
+        def after_task_step(self, task):
+            totals.append(sum(attrs.astuple(runtime.statistics().requests)))
+
+    async with open_fake_runtime() as runtime:
+        for leave in (by_break, by_finishing, by_deadline):
+            trio.lowlevel.add_instrument(instrument := Count())
+            await leave(runtime, None)
+            trio.lowlevel.remove_instrument(instrument)
+    assert totals == sorted(totals)
+    assert totals[-1] == 3

@@ -58,7 +58,7 @@ class Entry:
     _sequence: Sequence | None = None  # The first.
     _stream: Stream | None = None
     _first_token_at: float | None = None
-    _closed: bool = False
+    is_closed: bool = False
 
     @property
     def is_complete(self) -> bool:
@@ -82,9 +82,9 @@ class Entry:
 
     def close(self, error: BaseException | None) -> None:
         """Record the outcome, unless there is one already."""
-        if self._closed:
+        if self.is_closed:
             return
-        self._closed = True
+        self.is_closed = True
         outcome, reason = self._outcome(error)
         self._ledger.outcomes[outcome, reason] += 1
         if self._sequence is not None and self._sequence.first_seated_at is not None:

@@ -77,12 +77,14 @@ class Request:
 
     @property
     def state(self) -> str:
-        sequences = [branch.sequence for branch in self._branches if not branch.sequence.left]
+        """It has one until its outcome is counted, so that the statistics always add up."""
+        sequences = [branch.sequence for branch in self._branches]
+        if self._entry.is_closed:
+            return "ended"
         if any(sequence.seated for sequence in sequences):
             return "running"
-        if any(sequence.paused for sequence in sequences):
-            return "paused"
-        return "waiting" if sequences or not self._branches else "generated"
+        is_waiting = not sequences or any(each.wants_to_run for each in sequences)
+        return "waiting" if is_waiting else "paused"
 
     def interrupt(self, error: TrioletError) -> None:
         """Cancel the request and the caller's block, which then raises *error*."""

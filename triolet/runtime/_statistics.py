@@ -9,7 +9,7 @@ class RequestStatistics:
 
     running: int
     waiting: int
-    paused: int  # Not being computed, because their readers are behind.
+    paused: int  # Not being computed, because their readers are behind or they are ending.
     completed: int
     cancelled: int
     failed: int
