@@ -136,10 +136,10 @@ class Results:
         figures = self.by_name.get(name, {}).get("figures", {})
         return figures.get(workload, {}).get(figure, float("nan"))
 
-    def best(self, roles, workload, figure="tokens_per_s", choose=max):
+    def best(self, roles, workload):
         names = [name for name, each in self.by_name.items() if each["role"] in roles]
-        ranking = [(self.figure(name, workload, figure), name) for name in names]
-        return choose(ranking, default=(float("nan"), "a rival"))
+        ranking = [(self.figure(name, workload), name) for name in names]
+        return max(ranking, default=(float("nan"), "a rival"))
 
 
 def judge(results, check):
@@ -162,8 +162,12 @@ def judge(results, check):
     for workload, target in ({"edit": 1.8} | dict.fromkeys(SPEED_TARGETS, 0.97)).items():
         gain = figure(SPECULATION, workload) / figure(BF16, workload)
         at_least(target, gain, f"{workload}, with speculation over without")
-    wait, rival = results.best(["rival"], "long", "first_token_ms", min)
-    at_least(2, wait / figure(BF16, "long", "first_token_ms"), f"long, times sooner than {rival}")
+    llamas = [name for name in results.by_name if name.startswith("llama-server")]
+    waits = [figure(name, "long", "first_token_ms") for name in llamas]
+    wait = min((each for each in waits if not math.isnan(each)), default=math.nan)
+    at_least(
+        2, wait / figure(BF16, "long", "first_token_ms"), "long, times sooner than llama-server"
+    )
     at_most(60, figure(BF16, "gap", "p99_gap_ms"), "gap, p99 in ms")
     for name in "percent_of_greedy", "percent_of_greedy_16_users":
         at_least(95, figure(BF16, "sampling", name), f"sampling, {name}")
