@@ -18,6 +18,7 @@ class unwrap_lone_exception:
         errors = [each for each in group.exceptions if not isinstance(each, trio.Cancelled)]
         if len(errors) > 1:
             return
+        forget_frames(*group.exceptions)
         error = (errors or group.exceptions)[0]
         context = error.__context__
         try:
@@ -25,3 +26,10 @@ class unwrap_lone_exception:
         finally:
             error.__context__ = context  # Raising it here made the group its context.
             del error, errors, context, group, traceback
+
+
+def forget_frames(*errors: BaseException | None) -> None:
+    """From Python 3.12 on, a cancellation that ends in a generator is in a cycle with its frame."""
+    for error in errors:
+        if isinstance(error, trio.Cancelled):
+            error.__traceback__ = None

@@ -135,9 +135,11 @@ async def test_a_client_that_stops_reading_is_paused_and_then_cut(caplog):
 
 
 async def test_a_slow_client_is_not_cut_though_its_socket_stays_full():
+    """A long id makes each event long, so that one write takes longer than the timeout."""
+    request = completion(ENDLESS | {"max_tokens": 900}, x_request_id="x" * 128)
     async with (
         open_fake_site(stall_timeout=1, seconds_per_layer=0) as site,
-        site.connect(completion(ENDLESS | {"max_tokens": 900}), receive_buffer=2048) as client,
+        site.connect(request, receive_buffer=2048) as client,
     ):
         await client.head()
         await eventually(lambda: site.requests.paused)

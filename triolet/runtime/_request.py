@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from array import array
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
@@ -19,7 +20,7 @@ from triolet._errors import (
     StalledError,
     TrioletError,
 )
-from triolet._nurseries import unwrap_lone_exception
+from triolet._nurseries import forget_frames, unwrap_lone_exception
 from triolet._protocol import Tokenizer
 from triolet.runtime._blocks import Lease
 from triolet.runtime._engine import Engine
@@ -99,6 +100,7 @@ class Request:
             yield
         is_cut = self._scope.cancel_called and not self._entry.is_complete
         if is_cut or self._scope.cancelled_caught:
+            forget_frames(sys.exception())
             raise self._interruption()
 
     @asynccontextmanager
