@@ -8,6 +8,7 @@ serve: .venv/.serve
 	$(BIN)/triolet serve $(ARGS)
 
 test: .venv/.dev
+	@bash .ci/install-programs
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
