@@ -19,7 +19,7 @@ import trio
 
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
 from tests.servers import Server, eventually, running_process, running_server
-from triolet._bench._workloads import percentile, words
+from triolet._cli._bench._workloads import percentile, words
 from triolet._units import MIB
 
 

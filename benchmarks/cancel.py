@@ -13,7 +13,7 @@ import trio
 import triolet
 from benchmarks._harness import Verdicts, connect, long_reply, post, spread, watched_server
 from tests.checkpoints import REAL_MODEL
-from triolet._bench._workloads import words
+from triolet._cli._bench._workloads import words
 
 NUM_TRIALS = 100
 TARGET_SECONDS = {"decode": 0.002, "prefill": 0.005}

@@ -25,10 +25,10 @@ import trio
 from benchmarks._harness import Verdicts
 from benchmarks.kernels import read_rate
 from tests.checkpoints import REAL_MODEL
-from triolet._bench._client import Address, BenchError, Client
-from triolet._bench._run import bench, format_table
-from triolet.model._checkpoint import open_checkpoint
+from triolet._cli._bench._client import Address, BenchError, Client
+from triolet._cli._bench._run import bench, format_table
 from triolet.model._load import usable_cores
+from triolet.model._sources._checkpoint import open_checkpoint
 
 START_SECONDS = 900
 SPEED_TARGETS = {"single": 1.4, "batch": 1.6, "prefix": 1.7, "churn": 1.5}

@@ -29,7 +29,7 @@ from benchmarks._harness import (
     token_gaps,
     watched_server,
 )
-from triolet._bench._workloads import words
+from triolet._cli._bench._workloads import words
 from triolet._units import MIB
 
 BUDGET_MIB = 448

@@ -36,9 +36,9 @@ from benchmarks._harness import Verdicts
 from tests.gpu.models import DEVICE, open_pair, save_checkpoint
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet._units import MIB
-from triolet.model._backend import MAX_STEP_DRAWS
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._triton._trial import relative_error
+from triolet.model._backends._backend import MAX_STEP_DRAWS
+from triolet.model._backends.triton._trial import relative_error
+from triolet.model._sources._checkpoint import open_checkpoint
 
 LLAMA_1B = {
     "vocab_size": 128256,

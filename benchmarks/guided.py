@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks._harness import Verdicts, checkpoint, watched_server
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 
 def run_guidellm(program, server, model):

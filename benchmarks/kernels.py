@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model import _vector as v
-from triolet.model._architecture import Architecture
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._jit import compiled
+from triolet.model._backends._pool import map_memory
 from triolet.model._load import Compute, load_model, usable_cores
-from triolet.model._pool import map_memory
+from triolet.model._native import _vector as v
+from triolet.model._native._jit import compiled
+from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._spec._architecture import Architecture
 
 GREEDY = Sampling(temperature=0)
 SAMPLED = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)

@@ -13,8 +13,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model._checkpoint import Checkpoint, open_checkpoint
 from triolet.model._load import Compute, LoadedModel, load_model
+from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 
 WINDOW = 512
 MANUAL = " ".join("\n".join(topics.values()).split())

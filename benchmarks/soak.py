@@ -27,10 +27,10 @@ from benchmarks._harness import (
     watched_server,
 )
 from tests.checkpoints import REAL_MODEL
-from triolet._bench._workloads import WORDS, words
+from triolet._cli._bench._workloads import WORDS, words
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 # A stall is rare because it takes hundreds of tokens to fill the socket's buffers.
 WAYS = {"stay": 60, "close": 10, "reset": 10, "half-close": 10, "deadline": 9, "stall": 1}

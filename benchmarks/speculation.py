@@ -11,7 +11,7 @@ import trio
 import triolet
 from benchmarks._harness import Verdicts
 from tests.checkpoints import REAL_MODEL
-from triolet._bench._workloads import words
+from triolet._cli._bench._workloads import words
 
 ROUNDS = 16
 KINDS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.8}}

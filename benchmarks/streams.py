@@ -19,7 +19,7 @@ from benchmarks._harness import (
     spread,
     watched_server,
 )
-from triolet._bench._workloads import percentile, words
+from triolet._cli._bench._workloads import percentile, words
 
 NUM_STREAMS = 1000
 SECONDS = 10

@@ -10,9 +10,9 @@ from collections import Counter
 import trio
 
 from benchmarks._harness import Verdicts, checkpoint, fetch, in_parallel, post, watched_server
-from triolet._bench._workloads import words
+from triolet._cli._bench._workloads import words
 from triolet._units import MIB
-from triolet.http._transcripts import KEEP_SECONDS
+from triolet.http._routes._transcripts import KEEP_SECONDS
 
 NUM_STREAMS = 10_000
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._families import describe
+from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._spec.families import describe
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

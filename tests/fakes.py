@@ -8,8 +8,8 @@ import trio
 
 from triolet._protocol import BLOCK_TOKENS
 from triolet._settings import RuntimeSettings
-from triolet.model._calls import HERMES, spell_out_tools
-from triolet.runtime._budget import Division
+from triolet.model._text._calls import HERMES, spell_out_tools
+from triolet.runtime._budget._division import Division
 from triolet.runtime._runtime import Runtime
 
 END = 256  # Below it, a token is a byte.

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tests.checkpoints import REAL_MODEL
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 SHAPE = {
     "vocab_size": 320,

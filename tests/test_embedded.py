@@ -10,7 +10,7 @@ import trio
 
 import triolet
 from tests.checkpoints import REAL_MODEL
-from triolet.runtime import _grammars
+from triolet.runtime._input import _grammars
 
 COPY = "Repeat this text: " + "The quick brown fox jumps over the lazy dog near the river. " * 3
 
@@ -33,7 +33,10 @@ async def test_a_reply_is_the_same_alone_in_company_preempted_drafted_and_cached
         for number in range(len(prompts)):
             await ask(runtime, number)
 
-    divide, preempt = triolet.runtime._budget.divide, triolet.runtime._scheduler.Scheduler._preempt
+    divide, preempt = (
+        triolet.runtime._budget._division.divide,
+        triolet.runtime._engine._scheduler.Scheduler._preempt,
+    )
     num_lost = []
 
     def small_pool(*args, **kwargs):
@@ -43,8 +46,8 @@ async def test_a_reply_is_the_same_alone_in_company_preempted_drafted_and_cached
         num_lost.append(sequence.num_computed)
         preempt(self, sequence, now)
 
-    monkeypatch.setattr("triolet.runtime._budget.divide", small_pool)
-    monkeypatch.setattr("triolet.runtime._scheduler.Scheduler._preempt", counting)
+    monkeypatch.setattr("triolet.runtime._budget._division.divide", small_pool)
+    monkeypatch.setattr("triolet.runtime._engine._scheduler.Scheduler._preempt", counting)
     async with triolet.open_runtime(REAL_MODEL) as runtime:
         async with trio.open_nursery() as nursery:
             for number in range(len(prompts)):

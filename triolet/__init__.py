@@ -13,12 +13,12 @@ from triolet._errors import (
     TrioletError,
 )
 from triolet._open import open_runtime
-from triolet.runtime._conversation import Conversation
+from triolet.runtime._observe._statistics import Statistics
+from triolet.runtime._output._scores import Logprob
+from triolet.runtime._request._conversation import Conversation
+from triolet.runtime._request._stream import Stream
+from triolet.runtime._request._values import Choice, Chunk, Continuation, Reply, ToolCall, Usage
 from triolet.runtime._runtime import Runtime
-from triolet.runtime._scores import Logprob
-from triolet.runtime._statistics import Statistics
-from triolet.runtime._stream import Stream
-from triolet.runtime._values import Choice, Chunk, Continuation, Reply, ToolCall, Usage
 
 __all__ = [
     "Choice",

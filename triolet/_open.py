@@ -14,13 +14,13 @@ import trio
 from triolet._errors import InvalidRequestError, StartupError
 from triolet._protocol import BLOCK_TOKENS
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
+from triolet._system._memory import free_bytes, resident_bytes, trim_heap
 from triolet._units import format_size
-from triolet.runtime import _budget
-from triolet.runtime._options import read_sampling
+from triolet.runtime._budget import _division
+from triolet.runtime._cache.tiers._tiers import Storage, open_storage
+from triolet.runtime._engine._worker import ModelThread, ThreadWorker
+from triolet.runtime._input._options import read_sampling
 from triolet.runtime._runtime import Runtime
-from triolet.runtime._system import free_bytes, resident_bytes, trim_heap
-from triolet.runtime._tiers._tiers import Storage, open_storage
-from triolet.runtime._worker import ModelThread, ThreadWorker
 
 logger = logging.getLogger("triolet")
 
@@ -102,10 +102,10 @@ def _load(
     check_cancelled: Callable[[], None],
 ) -> Callable[[], Runtime]:
     # Imported here, so that `import triolet` is quick and these count against the budget.
-    from triolet.model._checkpoint import open_checkpoint
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model, usable_cores
-    from triolet.model._tokenizer import load_default_options, load_tokenizer
+    from triolet.model._sources._checkpoint import open_checkpoint
+    from triolet.model._text._tokenizer import load_default_options, load_tokenizer
 
     checkpoint = open_checkpoint(name, settings.max_context)
     max_context = checkpoint.architecture.max_context
@@ -132,7 +132,7 @@ def _load(
     to_load = estimate_bytes(checkpoint, compute)
     held = max(0, resident_bytes() - baseline)
     budget = _settle_budget(
-        settings.memory_budget, _budget.least_budget(held + to_load, max_context), held
+        settings.memory_budget, _division.least_budget(held + to_load, max_context), held
     )
 
     model = load_model(checkpoint, compute, check_cancelled)
@@ -148,7 +148,7 @@ def _load(
     trim_heap()
     host_weights = model.weight_bytes if model.pool_on_host else 0
     not_yet_resident = model.transient_bytes + storage.staging_bytes
-    division = _budget.divide(
+    division = _division.divide(
         budget,
         # The rest of an embedding program may have shrunk meanwhile.
         resident=max(resident_bytes() - baseline, host_weights) + not_yet_resident,
@@ -187,7 +187,7 @@ def _settle_budget(asked: int | None, needed: int, held: int) -> int:
             )
         return needed + (possible - needed) // 2
     if asked < needed:
-        raise _budget.too_small(asked, needed)
+        raise _division.too_small(asked, needed)
     if asked > possible:
         logger.warning(
             "the memory budget of %s is more than the %s that is free",

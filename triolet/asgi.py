@@ -8,10 +8,11 @@ import os
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
-from triolet import _process, _settings
+from triolet import _settings
 from triolet._errors import StartupError
 from triolet._open import open_with_settings
-from triolet.http._gate import Gate
+from triolet._system import _process
+from triolet.http._server._gate import Gate
 
 __all__ = ["app"]
 

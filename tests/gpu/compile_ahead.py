@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from triolet._protocol import Sampling, Span
-from triolet.model._families import describe
-from triolet.model._triton import _attention, _rows, _sampler
-from triolet.model._triton._batch import Batch
+from triolet.model._backends.triton import _attention, _rows, _sampler
+from triolet.model._backends.triton._batch import Batch
+from triolet.model._spec.families import describe
 
 # Hidden size, heads, KV heads, head size, type, and whether it has what Gemma adds.
 SHAPES = [

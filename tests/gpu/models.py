@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from tests.families import FAMILIES, SHAPE, randomized
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._torch import TorchBackend
-from triolet.model._triton._backend import TritonBackend
-from triolet.model._triton._trial import relative_error
+from triolet.model._backends._torch import TorchBackend
+from triolet.model._backends.triton._backend import TritonBackend
+from triolet.model._backends.triton._trial import relative_error
+from triolet.model._sources._checkpoint import open_checkpoint
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -6,8 +6,8 @@ import torch
 from tests.families import FAMILIES
 from tests.gpu.models import DEVICE, open_pair, save_checkpoint
 from tests.model.steps import random_tokens, span, step
-from triolet.model._triton import _backend
-from triolet.model._triton._batch import make_batch, pad_batch
+from triolet.model._backends.triton import _backend
+from triolet.model._backends.triton._batch import make_batch, pad_batch
 
 pytestmark = pytest.mark.triton
 

@@ -13,7 +13,7 @@ import triolet
 from tests.gpu.models import DEVICE
 from tests.model.steps import greedy, loaded, random_tokens
 from triolet.model import _load
-from triolet.model._triton import _backend, _device, _sampler, _trial
+from triolet.model._backends.triton import _backend, _device, _sampler, _trial
 
 pytestmark = pytest.mark.triton
 

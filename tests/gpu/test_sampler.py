@@ -9,8 +9,8 @@ from tests.gpu.models import DEVICE
 from tests.model.steps import span, step
 from triolet._errors import GenerationError
 from triolet._protocol import Sampling, Scoring
-from triolet.model._scores import HostSampler
-from triolet.model._triton import _sampler
+from triolet.model._backends.triton import _sampler
+from triolet.model._sampling._scores import HostSampler
 
 pytestmark = pytest.mark.triton
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model._checkpoint import open_checkpoint
 from triolet.model._load import Compute, load_model
+from triolet.model._sources._checkpoint import open_checkpoint
 
 GREEDY = Sampling(temperature=0)
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import make_tiny_checkpoint
 from triolet._errors import StartupError
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 NORM = "model.norm.weight"
 

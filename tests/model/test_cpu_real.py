@@ -8,7 +8,7 @@ import pytest
 from benchmarks.perplexity import MANUAL, cut_windows, perplexity
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import all_logits, loaded, span, step
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 
 @pytest.fixture(scope="module")

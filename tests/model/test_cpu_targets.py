@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from triolet.model import _jit, _vector
-from triolet.model._cpu import _probe
+from triolet.model._backends.cpu import _probe
+from triolet.model._native import _jit, _vector
 
 RUN_TESTS = """
 import sys, numpy, pytest
-from triolet.model import _jit
+from triolet.model._native import _jit
 {setup}
 sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/test_cpu.py"]))
 """
@@ -24,7 +24,7 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/test_cpu.py"
 # AVX-512's tiles and bfloat16 inputs, and Arm's signed weights, all in plain arithmetic.
 WIDE_TILES = """
 _jit.CPU_FEATURES |= {"avx512f", "neon"}
-from triolet.model import _vector
+from triolet.model._native import _vector
 _jit.CPU_FEATURES -= _vector.DOT_FEATURES
 _vector.float_input_type = lambda: numpy.uint16
 """
@@ -43,8 +43,8 @@ ZEN_4 = {
 COMPILE = """
 import numba
 from tests.checkpoints import TINY_CONFIG, describe
-from triolet.model import _jit
-from triolet.model._cpu import _backend, _forward
+from triolet.model._native import _jit
+from triolet.model._backends.cpu import _backend, _forward
 
 state = _backend._lay_out(describe(TINY_CONFIG), True, _backend.Team(1))
 signature = tuple(map(numba.typeof, (state, 0, _backend._NO_STEP)))

@@ -12,9 +12,9 @@ import transformers
 import triolet
 from tests.families import FAMILIES, GEMMA, SHAPE, randomized, save_family
 from triolet._protocol import Sampling, Span, Step
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._families import describe
 from triolet.model._load import Compute, load_model
+from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._spec.families import describe
 
 TOKENS = array("i", np.random.default_rng(0).integers(3, 320, 300).tolist())
 BACKENDS = {

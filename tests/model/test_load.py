@@ -16,9 +16,10 @@ import pytest
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import greedy, loaded
 from triolet._errors import StartupError
-from triolet.model import _jit, _load
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model import _load
 from triolet.model._load import Compute, load_model
+from triolet.model._native import _jit
+from triolet.model._sources._checkpoint import open_checkpoint
 
 MIB = 1 << 20
 

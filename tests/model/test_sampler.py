@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.model.steps import span, step
 from triolet._errors import GenerationError
 from triolet._protocol import Sampling
-from triolet.model._sampler import Sampler
+from triolet.model._sampling._sampler import Sampler
 
 VOCAB, PADDED = 700, 704
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCAB).astype(np.float32)

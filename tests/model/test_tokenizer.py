@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.checkpoints import REAL_MODEL
 from triolet import InvalidRequestError
 from triolet._protocol import Chat
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._tokenizer import load_tokenizer
+from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._text._tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module")

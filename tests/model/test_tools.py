@@ -9,12 +9,12 @@ import pytest
 
 from tests.checkpoints import REAL_MODEL
 from triolet._protocol import Constraint
-from triolet.model._calls import HERMES, LLAMA, MISTRAL
-from triolet.model._checkpoint import open_checkpoint
-from triolet.model._template import ChatTemplate
-from triolet.model._tokenizer import load_tokenizer
-from triolet.runtime._markup import MarkupParser
-from triolet.runtime._messages import read_chat
+from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._text._calls import HERMES, LLAMA, MISTRAL
+from triolet.model._text._template import ChatTemplate
+from triolet.model._text._tokenizer import load_tokenizer
+from triolet.runtime._input._messages import read_chat
+from triolet.runtime._output._markup import MarkupParser
 
 
 def template(calls, check="false"):

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
 from tests.model.steps import ODD_CONFIG, all_logits, greedy, loaded, random_tokens, span, step
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import open_checkpoint
 
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 

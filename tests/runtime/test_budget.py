@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import triolet
 from triolet._settings import AccessSettings, RuntimeSettings, from_environment
+from triolet._system._memory import free_bytes
 from triolet._units import MIB
-from triolet.runtime._budget import NODE_BYTES, divide
-from triolet.runtime._system import free_bytes
+from triolet.runtime._budget._division import NODE_BYTES, divide
 
 
 @given(st.integers(600 * MIB, 2**40), st.sampled_from([4096, 368_640]), st.integers(1, 5000))

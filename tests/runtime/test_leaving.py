@@ -12,8 +12,8 @@ import trio.testing
 import triolet
 from tests.fakes import FakeModel, FakeWorker, expected_tokens, open_fake_runtime
 from triolet._protocol import Sampling
-from triolet.runtime._request import Request
-from triolet.runtime._sequence import Sequence
+from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._request._request import Request
 
 PROMPT = list(b"abcdefg" * 10)
 GREEDY = Sampling(temperature=0)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triolet.model._calls import FORMATS, HERMES, LLAMA, MISTRAL
-from triolet.runtime._markup import MarkupParser
+from triolet.model._text._calls import FORMATS, HERMES, LLAMA, MISTRAL
+from triolet.runtime._output._markup import MarkupParser
 
 TRICKY = json.dumps({"q": '}</tool_call>"\\', "deep": [{"a": [1]}]})
 

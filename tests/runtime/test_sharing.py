@@ -9,7 +9,7 @@ import trio.testing
 import triolet
 from tests.fakes import FakeModel, FakeWorker, expected_tokens, open_fake_runtime
 from triolet._protocol import Sampling
-from triolet.runtime._request import CHANNEL_CHUNKS
+from triolet.runtime._request._request import CHANNEL_CHUNKS
 
 PROMPT = list(b"abcdefg" * 10)
 

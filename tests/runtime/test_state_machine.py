@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.fakes import FakeModel, expected_tokens
 from triolet._protocol import BLOCK_TOKENS, Sampling
-from triolet.runtime._blocks import BlockPool, Lease, PrefixCache
-from triolet.runtime._scheduler import Scheduler
-from triolet.runtime._sequence import Sequence
+from triolet.runtime._cache._trie import BlockPool, Lease, PrefixCache
+from triolet.runtime._engine._scheduler import Scheduler
+from triolet.runtime._engine._sequence import Sequence
 
 TTL = 10
 STEMS = [b"abcdefg" * 12, b"abcdefg" * 3 + b"x" * 63, b"y" * 84]

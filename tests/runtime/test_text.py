@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import triolet
 from tests.fakes import END, open_fake_runtime
-from triolet.runtime._text import TextDecoder
+from triolet.runtime._output._text import TextDecoder
 
 text = st.text("abé🌍", max_size=30)
 

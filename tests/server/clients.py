@@ -11,8 +11,8 @@ import trio
 
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from triolet._settings import AccessSettings
-from triolet.http._gate import Gate
-from triolet.http._listener import Listener, listen
+from triolet.http._server._gate import Gate
+from triolet.http._server._listener import Listener, listen
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": [97], "max_tokens": 10**6, "stream": True}

@@ -11,8 +11,9 @@ import trio
 import triolet.http
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.server.clients import ENDLESS, Site, encode, eventually, open_fake_site
-from triolet.http import _connection, _exchange, _replies
 from triolet.http._dialects import openai
+from triolet.http._routes import _replies
+from triolet.http._server import _connection, _exchange
 
 SHORT = {"prompt": [97], "max_tokens": 3}
 HEALTH = encode("GET", "/health")

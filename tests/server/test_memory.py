@@ -15,8 +15,8 @@ from tests.server.clients import ENDLESS, encode, eventually, open_fake_site
 from tests.servers import running_server
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB
-from triolet.http._connection import Connection
-from triolet.http._exchange import Exchange
+from triolet.http._server._connection import Connection
+from triolet.http._server._exchange import Exchange
 
 
 @pytest.mark.parametrize("how", ["read", "close", "reset", "half-close", "mid-body"])

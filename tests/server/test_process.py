@@ -16,7 +16,7 @@ LONG = {"prompt": [97], "max_tokens": 8000, "ignore_eos": True, "stream": True}
 # The engine's third step hits a bug.
 DOOMED = """
 import itertools
-from triolet.runtime._scheduler import Scheduler
+from triolet.runtime._engine._scheduler import Scheduler
 steps, commit = itertools.count(), Scheduler.commit
 Scheduler.commit = lambda *args: commit(*args) if next(steps) < 2 else 1 / 0
 from triolet.asgi import app
@@ -53,7 +53,8 @@ def test_what_cannot_start_says_why_in_one_line(tmp_path):
 
 
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog):
-    from triolet import _serve, _settings
+    from triolet import _settings
+    from triolet._cli import _serve
 
     class Unbound(socket.socket):
         def getsockname(self):

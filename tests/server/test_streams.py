@@ -6,7 +6,7 @@ import random
 import trio
 
 from tests.server.clients import ENDLESS, HI, encode, eventually, open_fake_site
-from triolet.http import _transcripts
+from triolet.http._routes import _transcripts
 
 BODY = {"messages": HI, "max_tokens": 300, "seed": 5}
 

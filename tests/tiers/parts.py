@@ -15,7 +15,7 @@ from tests.fakes import FakeModel, expected_tokens, open_fake_runtime
 from tests.servers import eventually
 from triolet._protocol import Sampling
 from triolet._settings import RuntimeSettings
-from triolet.runtime._tiers._tiers import open_storage
+from triolet.runtime._cache.tiers._tiers import open_storage
 
 IDENTITY = bytes(range(32))
 PASSWORD = "s3cret-word"

@@ -12,7 +12,7 @@ import triolet
 from tests.checkpoints import make_tiny_checkpoint
 from tests.tiers.parts import metric, stored_files, until
 from tests.tiers.test_stores import complaints
-from triolet.runtime._tiers import _tiers, _valkey
+from triolet.runtime._cache.tiers import _tiers, _valkey
 
 PROMPT = random.Random(0).choices(range(100, 40_000), k=20 * 16 + 1)
 

@@ -15,7 +15,7 @@ import pytest
 from tests.servers import Server, eventually, running_process
 from tests.test_examples import EXAMPLES
 from tests.tiers.parts import free_port
-from triolet._bench._workloads import words
+from triolet._cli._bench._workloads import words
 
 
 @pytest.fixture(scope="module")

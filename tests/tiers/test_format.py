@@ -14,9 +14,10 @@ import xxhash
 
 from tests.checkpoints import REAL_MODEL
 from tests.tiers.parts import IDENTITY, open_tiered, stored_files
-from triolet.model import _identity, _jit
-from triolet.model._checkpoint import open_checkpoint
+from triolet.model import _identity
 from triolet.model._load import Compute, load_model
+from triolet.model._native import _jit
+from triolet.model._sources._checkpoint import open_checkpoint
 
 STORED = {
     "0001020304050607-d6fa2edb05727e93c72cc530482fd6520ed6289005577275693b83bfcd7a375b": (
@@ -96,7 +97,7 @@ def test_identity_follows_the_arithmetic(tiny_checkpoint, monkeypatch):
     monkeypatch.setattr(_identity, "_VECTOR_FEATURE", re.compile("another CPU"))
     identities.append(identify(tiny_checkpoint))
     monkeypatch.setattr(
-        "triolet.model._cpu._backend._GATES", {"silu": (1.01, 0)}
+        "triolet.model._backends.cpu._backend._GATES", {"silu": (1.01, 0)}
     )  # Another kernel.
     identities.append(identify(tiny_checkpoint))
     assert len(set(identities)) == len(identities)

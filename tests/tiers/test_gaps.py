@@ -15,9 +15,9 @@ from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.runtime.test_leaving import CancelAtStep
 from tests.tiers.parts import IDENTITY, DictStore, metric, prompt_of, reused_blocks, until
 from tests.tiers.test_format import documented
-from triolet.runtime._request import Request
-from triolet.runtime._tiers._format import Format
-from triolet.runtime._tiers._tiers import NUM_LANES, Storage
+from triolet.runtime._cache.tiers._format import Format
+from triolet.runtime._cache.tiers._tiers import NUM_LANES, Storage
+from triolet.runtime._request._request import Request
 
 STATES = "hit", "miss", "corrupt", "error", "cancel"
 

@@ -15,12 +15,12 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from triolet import Runtime, RuntimeClosedError, TrioletError
 from triolet._settings import AccessSettings
-from triolet.http import _browser, _page, _tokens
-from triolet.http._access import guard, public
 from triolet.http._dialects import DIALECTS
-from triolet.http._exchange import Deferred, Exchange, current_exchange, json_response
 from triolet.http._problems import Problem
-from triolet.http._replies import Dialect, answer, generates
+from triolet.http._routes import _browser, _page, _tokens
+from triolet.http._routes._access import guard, public
+from triolet.http._routes._replies import Dialect, answer, generates
+from triolet.http._server._exchange import Deferred, Exchange, current_exchange, json_response
 
 
 def create_app(

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model._architecture import Architecture
-from triolet.model._checkpoint import Checkpoint
 from triolet.model._load import Compute, LoadedModel
+from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._spec._architecture import Architecture
 
 # The features that can change arithmetic. The rest differ even between like machines of one cloud.
 _VECTOR_FEATURE = re.compile(r"avx|amx|fma|f16c|s?sse|neon|sve|sme|bf16|dotprod|i8mm|fullfp16")
@@ -80,7 +80,7 @@ def _hash_weights(path: Path, check_cancelled: Callable[[], None]) -> str:
 def _machine(compute: Compute) -> list[str]:
     """What the arithmetic runs on."""
     if compute.backend == "cpu":
-        from triolet.model._jit import CPU_FEATURES
+        from triolet.model._native._jit import CPU_FEATURES
 
         return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))
     import torch

@@ -22,13 +22,13 @@ from numpy.typing import NDArray
 
 from triolet._errors import GenerationError, StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model._architecture import Architecture
-from triolet.model._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool, Sampler
-from triolet.model._checkpoint import Checkpoint
-from triolet.model._scores import HostSampler
+from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool, Sampler
+from triolet.model._sampling._scores import HostSampler
+from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._spec._architecture import Architecture
 
 if TYPE_CHECKING:
-    from triolet.model._torch import TorchBackend
+    from triolet.model._backends._torch import TorchBackend
 
 logger = logging.getLogger("triolet")
 
@@ -111,7 +111,7 @@ def estimate_bytes(checkpoint: Checkpoint, compute: Compute) -> int:
     """How far `load_model` will raise the process's resident memory, at its peak."""
     compute, model = _settle(compute), checkpoint.architecture
     if compute.backend == "cpu":
-        from triolet.model._cpu._backend import measure
+        from triolet.model._backends.cpu._backend import measure
 
         threads = compute.threads or usable_cores()
         size, is_compiled = measure(model, bool(compute.quantize), threads)
@@ -170,10 +170,10 @@ def _open_backend(
 ) -> Backend[NDArray[np.float32]]:
     threads = compute.threads or usable_cores()
     if compute.backend == "cpu":
-        from triolet.model._cpu._backend import CpuBackend
+        from triolet.model._backends.cpu._backend import CpuBackend
 
         return CpuBackend(checkpoint, bool(compute.quantize), threads, check_cancelled)
-    from triolet.model._torch import TorchBackend
+    from triolet.model._backends._torch import TorchBackend
 
     return TorchBackend(
         checkpoint,
@@ -193,7 +193,7 @@ def _try_triton(
 ) -> LoadedModel | None:
     """Put the triton back end over the reference's weights, if it works on this machine."""
     try:
-        from triolet.model._triton._trial import open_triton
+        from triolet.model._backends.triton._trial import open_triton
 
         backend = open_triton(reference, sampler, check_cancelled)
     except Exception as error:

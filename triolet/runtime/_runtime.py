@@ -22,28 +22,28 @@ from triolet._errors import (
 from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
-from triolet.runtime._blocks import BlockPool, PrefixCache
-from triolet.runtime._budget import REQUEST_BYTES, Buffers, Division, Reservation
-from triolet.runtime._conversation import Conversation
-from triolet.runtime._engine import Engine
-from triolet.runtime._grammars import Grammars
-from triolet.runtime._ledger import Ledger
-from triolet.runtime._metrics import StatisticsCollector
-from triolet.runtime._options import (
+from triolet._system._memory import resident_bytes
+from triolet.runtime._budget._division import REQUEST_BYTES, Buffers, Division, Reservation
+from triolet.runtime._cache._trie import BlockPool, PrefixCache
+from triolet.runtime._cache.tiers._tiers import Storage, Tiers
+from triolet.runtime._engine._engine import Engine
+from triolet.runtime._engine._scheduler import Scheduler
+from triolet.runtime._engine._worker import Worker
+from triolet.runtime._input._grammars import Grammars
+from triolet.runtime._input._options import (
     Options,
     Terms,
     given,
     take_timeout,
 )
-from triolet.runtime._prompts import Prompt, PromptReader
-from triolet.runtime._request import Request
-from triolet.runtime._scheduler import Scheduler
-from triolet.runtime._statistics import MemoryStatistics, RequestStatistics, Statistics
-from triolet.runtime._stream import Stream
-from triolet.runtime._system import resident_bytes
-from triolet.runtime._tiers._tiers import Storage, Tiers
-from triolet.runtime._values import Continuation, Reply
-from triolet.runtime._worker import Worker
+from triolet.runtime._input._prompts import Prompt, PromptReader
+from triolet.runtime._observe._ledger import Ledger
+from triolet.runtime._observe._metrics import StatisticsCollector
+from triolet.runtime._observe._statistics import MemoryStatistics, RequestStatistics, Statistics
+from triolet.runtime._request._conversation import Conversation
+from triolet.runtime._request._request import Request
+from triolet.runtime._request._stream import Stream
+from triolet.runtime._request._values import Continuation, Reply
 
 CLOSING_SECONDS = 5  # For the tiers' last writes, if there was no drain.
 

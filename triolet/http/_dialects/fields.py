@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from triolet import InvalidRequestError
-from triolet.http._replies import Call
+from triolet.http._routes._replies import Call
 
 Body = dict[str, Any]
 

@@ -13,7 +13,7 @@ from triolet.http import _json
 from triolet.http._dialects import fields
 from triolet.http._dialects.fields import Body
 from triolet.http._problems import Problem
-from triolet.http._replies import Call
+from triolet.http._routes._replies import Call
 
 _NAMES = {
     "max_tokens": "max_tokens",

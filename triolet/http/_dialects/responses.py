@@ -12,7 +12,7 @@ from triolet.http._dialects import fields
 from triolet.http._dialects.blocks import Block, Blocks, blocks_of
 from triolet.http._dialects.fields import Body
 from triolet.http._problems import Problem
-from triolet.http._replies import Call
+from triolet.http._routes._replies import Call
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "previous_response_id": (),

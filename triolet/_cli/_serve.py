@@ -1,0 +1,105 @@
+"""``triolet serve``: a process that is all Triolet's, from the port to the exit status."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator
+
+import trio
+
+from triolet._nurseries import unwrap_lone_exception
+from triolet._open import open_with_settings
+from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings
+from triolet._system._process import settle_heap
+from triolet.http._server._gate import Gate
+from triolet.http._server._listener import Listener, listen
+from triolet.runtime._runtime import Runtime
+
+logger = logging.getLogger("triolet")
+
+SPARE_CONNECTIONS = 1024  # Beyond one for each request: idle ones, paused readers, health checks.
+FAREWELL_SECONDS = 1  # For the last events to reach the sockets.
+
+
+def serve(
+    model: str, settings: RuntimeSettings, server: ServerSettings, access: AccessSettings
+) -> None:
+    with listen(server.host, server.port) as sock:
+        address = ipaddress.ip_address(sock.getsockname()[0])
+        if access.api_key is None and not address.is_loopback:
+            logger.warning(
+                "listening on %s without --api-key: anyone who can reach it can generate", address
+            )
+        trio.run(_serve, sock, model, settings, server, access)
+
+
+async def _serve(
+    sock: socket.socket,
+    model: str,
+    settings: RuntimeSettings,
+    server: ServerSettings,
+    access: AccessSettings,
+) -> None:
+    gate = Gate()
+    listener = Listener(
+        gate,
+        max_connections=settings.max_running + settings.max_waiting + SPARE_CONNECTIONS,
+        stall_timeout=settings.stall_timeout,
+    )
+    with (
+        unwrap_lone_exception(),
+        trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+    ):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(listener.run, sock)
+            signals_released = trio.Event()  # Only one task at a time may wait for a signal.
+            loading = await nursery.start(_exit_on_signal, signals, signals_released)
+            try:
+                async with (
+                    open_with_settings(model, settings, owns_process=True) as runtime,
+                    gate.open(runtime, access),
+                ):
+                    loading.cancel()
+                    await signals_released.wait()
+                    settle_heap()
+                    host, port = sock.getsockname()[:2]
+                    logger.info(
+                        "serving on http://%s:%d", f"[{host}]" if ":" in host else host, port
+                    )
+                    await _drain_on_signal(runtime, signals, server.drain_timeout)
+            finally:  # Also when the engine has died, so that clients hear of it.
+                with trio.move_on_after(FAREWELL_SECONDS, shield=True):
+                    await listener.wait_until_idle()
+            nursery.cancel_scope.cancel()
+
+
+async def _exit_on_signal(
+    signals: AsyncIterator[int],
+    released: trio.Event,
+    task_status: trio.TaskStatus[trio.CancelScope],
+) -> None:
+    """A download or a compilation can't be cancelled, and nothing needs saving yet."""
+    with trio.CancelScope() as scope:
+        task_status.started(scope)
+        os._exit(130 if await anext(signals) == signal.SIGINT else 0)
+    released.set()
+
+
+async def _drain_on_signal(runtime: Runtime, signals: AsyncIterator[int], timeout: float) -> None:
+    """SIGTERM lets replies finish. Ctrl-C doesn't, and nor does a second signal."""
+    if await anext(signals) != signal.SIGTERM:
+        return
+    logger.info("draining: open replies have %g s to finish", timeout)
+    async with trio.open_nursery() as nursery:
+
+        async def drain() -> None:
+            await runtime.drain(timeout)
+            nursery.cancel_scope.cancel()
+
+        nursery.start_soon(drain)
+        await anext(signals)
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""What the operating system says about this process, and what is asked of it."""

@@ -1,0 +1,53 @@
+"""Routes that tokenize and compute nothing."""
+
+from __future__ import annotations
+
+from quart_trio import QuartTrio
+from quart_trio.wrappers import TrioResponse
+
+from triolet import InvalidRequestError, Runtime
+from triolet.http._dialects import anthropic, openai
+from triolet.http._dialects.fields import refuse, switch
+from triolet.http._server._exchange import current_exchange, json_response
+
+
+def add_routes(app: QuartTrio, runtime: Runtime) -> None:
+    """The first two take and give the fields of both vLLM and llama.cpp."""
+
+    @app.post("/tokenize")
+    async def tokenize() -> TrioResponse:
+        body = await current_exchange().read_json(runtime)
+        refuse(body, {"with_pieces": (False,), "return_token_strs": (False,)})
+        if "messages" in body:
+            call = openai.read_chat(body)
+            tokens = await runtime.tokenize(call.prompt, **call.options)
+        elif isinstance(text := body.get("prompt", body.get("content")), str):
+            adds_special = switch(
+                body, "add_special_tokens", switch(body, "add_special", "prompt" in body)
+            )
+            tokens = await runtime.tokenize(text)
+            if not adds_special:
+                tokens = _without(await runtime.tokenize(""), tokens)
+        else:
+            raise InvalidRequestError("send a prompt, as a string, or messages", "prompt")
+        limit = runtime.limits.max_context
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
+
+    @app.post("/detokenize")
+    async def detokenize() -> TrioResponse:
+        body = await current_exchange().read_json(runtime)
+        text = runtime.detokenize(body.get("tokens"))  # type: ignore[arg-type]
+        return json_response({"prompt": text, "content": text})
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens() -> TrioResponse:
+        call = anthropic.read(await current_exchange().read_json(runtime))
+        return json_response(
+            {"input_tokens": len(await runtime.tokenize(call.prompt, **call.options))}
+        )
+
+
+def _without(wrapping: list[int], tokens: list[int]) -> list[int]:
+    """Drop the start and end tokens that the tokenizer puts around any text."""
+    start = next((i for i, token in enumerate(wrapping) if tokens[i] != token), len(wrapping))
+    return tokens[start : len(tokens) - (len(wrapping) - start)]

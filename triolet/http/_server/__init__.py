@@ -1,0 +1,1 @@
+"""Sockets, and all the code that touches private parts of Hypercorn, h11 or quart-trio."""

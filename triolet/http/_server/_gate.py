@@ -1,0 +1,50 @@
+"""An ASGI app that exists before the model has loaded."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import attrs
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+from quart_trio import QuartTrio
+
+from triolet import Runtime
+from triolet._settings import AccessSettings
+from triolet.http._app import create_app
+from triolet.http._problems import Problem
+from triolet.http._server._exchange import Exchange, json_response
+
+
+class Gate:
+    """Passes requests to the runtime's app while it has one, and answers 503 before and after."""
+
+    def __init__(self) -> None:
+        self.runtime: Runtime | None = None
+        self.excuse = "the model is still loading"
+        self._app = self._closed = QuartTrio("triolet.http", static_folder=None)
+        self._closed.asgi_http_class = Exchange
+
+        @self._closed.before_request
+        async def refuse() -> Any:
+            problem = Problem(503, "unavailable", self.excuse)
+            return json_response(problem.to_json(), problem.status, problem.headers)
+
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        await self._app(scope, receive, send)
+
+    @asynccontextmanager
+    async def open(self, runtime: Runtime, access: AccessSettings) -> AsyncIterator[None]:
+        app = create_app(runtime, **attrs.asdict(access))
+        async with trio.open_nursery() as app.nursery:
+            await app.startup()
+            self.runtime, self._app = runtime, app
+            try:
+                yield
+            finally:
+                self.runtime, self._app, self.excuse = None, self._closed, "the runtime has stopped"
+                app.nursery.cancel_scope.cancel()

@@ -1,0 +1,182 @@
+"""Paged attention, on the same tiles as the matrix products.
+
+A block holds, for each layer and KV head, its keys and then its values, in bfloat16. Both are laid
+out as panels (see `_products`). The keys are one panel, whose outputs are the block's 16 positions.
+The values are a panel for every 16 dimensions, whose inputs are the positions.
+
+A query meets its context in chunks that start at fixed positions, always as read back from the
+pool. So its result is the same in prefill and in decode, and whatever shares its tile.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triolet._protocol import BLOCK_TOKENS
+from triolet.model._backends.cpu._products import STRIP, Floats, Words, share
+from triolet.model._native import _vector as v
+from triolet.model._native._jit import inline, kernel, spliced
+from triolet.model._native._vector import GROUP, LANES
+
+assert BLOCK_TOKENS == LANES
+
+Bfloats = NDArray[np.uint16]
+
+CHUNK = 256  # Positions between two updates of the running softmax.
+ITEM_QUERIES = 48  # How many queries share a chunk while it is in the cache.
+_PAIRS = BLOCK_TOKENS // 2  # Lines in a panel of values.
+
+
+class Scratch(NamedTuple):
+    """What attention needs for itself. Each array's first axis is the member of the team."""
+
+    queries: NDArray[Any]  # Encoded as a tile's inputs.
+    scores: Floats  # [tile rows, CHUNK]
+    weights: NDArray[Any]  # The scores' exponentials, encoded likewise.
+    sums: Floats  # [queries, padded head_dim]: of values times weights.
+    totals: Floats  # [queries, LANES]: of weights.
+    tops: Floats  # [queries]: the highest score so far.
+    starts: NDArray[np.int64]  # Where the chunk's blocks, and a few after it, are in the pool.
+
+
+class Job(NamedTuple):
+    """Consecutive tokens of one sequence, and the query heads that share one KV head."""
+
+    position: int  # Of the first token.
+    window: int  # How many positions a token sees.
+    scale: float  # Of the scores.
+    first_head: int
+    num_heads: int
+    head_dim: int
+    offset: int  # Of the KV head in a block, in words.
+    block_words: int
+
+
+def head_words(head_dim: int) -> int:
+    """The size of one KV head's keys and values, in one layer of a block."""
+    return (head_dim + -(-head_dim // STRIP) * STRIP) * _PAIRS
+
+
+@kernel
+def rotate(head: Floats, turns: Floats) -> None:
+    """Apply RoPE in place, given a position's cosines followed by its sines."""
+    half = len(head) // 2
+    first, second, cosines, sines = head[:half], head[half:], turns[:half], turns[half:]
+    for i in range(half):
+        a, b = first[i], second[i]
+        first[i], second[i] = a * cosines[i] - b * sines[i], b * cosines[i] + a * sines[i]
+
+
+@kernel
+def store(head: Words, slot: int, key: Bfloats, value: Bfloats, is_last: bool) -> None:
+    """Write one position of one head, in one layer of a block."""
+    for line, pair in enumerate(key.view(np.int32)):
+        head[line * LANES + slot] = pair
+    for first in range(0, len(value), LANES):
+        start = (len(key) + first) * _PAIRS
+        lines = head[start + slot // 2 * LANES : start + _PAIRS * LANES]
+        halves = lines.view(np.uint16)[slot % 2 :]
+        for i, x in enumerate(value[first : first + LANES]):
+            halves[2 * i] = x
+        if is_last:  # A tile weighs the rest of the block by zero, which would not hide NaN.
+            for i in range(0 if slot % 2 else LANES):
+                halves[2 * i + 1] = 0
+            for i in range(LANES, len(lines), LANES):
+                v.store(lines, i, v.splat(0))
+
+
+@spliced
+def attend(heads: Floats, job: Job, pool: Words, blocks: Words, own: Scratch, member: int) -> None:
+    """Replace the job's queries, in a row of *heads* for each token, by what they attend to."""
+    queries, scores, weights = own.queries[member], own.scores[member], own.weights[member]
+    sums, totals, tops = own.sums[member], own.totals[member], own.tops[member]
+    starts, size = own.starts[member], job.head_dim
+    num_queries, end = len(heads) * job.num_heads, job.position + len(heads)
+    scale = v.splat(v.LOG2_E * job.scale)
+    for query in range(num_queries):
+        token, head = divmod(query, job.num_heads)
+        for i in range(0, size, LANES):
+            scaled = v.load(heads, (token, (job.first_head + head) * size + i)) * scale
+            v.store(queries, (i // GROUP, query, i % GROUP), scaled)
+            v.store(sums, (query, i), v.splat(0))
+        v.store(totals, (query, 0), v.splat(0))
+        tops[query] = -1e30  # Finite, since a query may see nothing of a chunk.
+
+    num_tiles = (num_queries + v.TALLEST - 1) // v.TALLEST
+    for chunk in range(max(0, job.position + 1 - job.window) // CHUNK * CHUNK, end, CHUNK):
+        for i in range(len(starts)):
+            block = blocks[min(chunk // BLOCK_TOKENS + i, (end - 1) // BLOCK_TOKENS)]
+            starts[i] = block * job.block_words + job.offset
+        for tile in range(num_tiles):
+            first, rows = share(0, num_queries, tile, num_tiles)
+            last = job.position + (first + rows - 1) // job.num_heads - chunk
+            num_blocks = min(last, CHUNK - 1) // BLOCK_TOKENS + 1
+            _score(rows, queries, pool, starts, scores, (first, num_blocks, size))
+            for row in range(rows):
+                query, seen = first + row, scores[row, : max(0, num_blocks) * BLOCK_TOKENS]
+                reach = job.position + query // job.num_heads + 1 - chunk
+                for i in range(min(reach - job.window, len(seen))):
+                    seen[i] = -np.inf
+                for i in range(max(0, reach), len(seen)):
+                    seen[i] = -np.inf
+                tops[query] = _weigh(seen, weights, row, tops[query], totals[query], sums[query])
+            _gather(rows, weights, pool, starts, sums, (first, num_blocks, size))
+
+    for query in range(num_queries):
+        token, head = divmod(query, job.num_heads)
+        result, source = heads[token][(job.first_head + head) * size :], sums[query]
+        inverse = np.float32(1) / v.lane_sum(v.load(totals, (query, 0)))
+        for i in range(size):
+            result[i] = source[i] * inverse
+
+
+@inline
+def _weigh(scores: Floats, weights: Any, row: int, top: float, total: Floats, sums: Floats) -> Any:
+    """Take a chunk into one query's running softmax, and return its new highest score."""
+    tops = v.splat(top)
+    for i in range(0, len(scores), LANES):
+        tops = v.maximum(tops, v.load(scores, i))
+    new_top = v.lane_max(tops)
+    decay = v.exp2(v.splat(top - new_top))
+    lanes = v.load(total, 0) * decay
+    for i in range(0, len(scores), LANES):
+        weight = v.exp2(v.load(scores, i) - v.splat(new_top))
+        v.store(weights, (i // GROUP, row, i % GROUP), weight)
+        lanes += weight
+    v.store(total, 0, lanes)
+    for i in range(0, len(sums), LANES):
+        v.store(sums, i, v.load(sums, i) * decay)
+    return new_top
+
+
+@v.for_any_rows(v.TALLEST)
+def _score(zeros: Any, queries: Any, pool: Words, starts: Any, scores: Floats, shape: Any) -> None:
+    first, num_blocks, head_dim = shape
+    for block in range(0, num_blocks, v.num_panels(zeros)):
+        total, a, b = zeros, starts[block], starts[block + 1]
+        next_a, next_b = starts[block + 2], starts[block + 3]
+        for group in range((head_dim + GROUP - 1) // GROUP):
+            for i in range(0, min(GROUP, head_dim - group * GROUP), 2):
+                line, place = (group * GROUP + i) * _PAIRS, (group, first, i)
+                v.prefetch(pool, (next_a + line, next_b + line), total)
+                total = v.multiply_add(pool, (a + line, b + line), queries, place, total)
+        v.store_tile(scores, (0, block * BLOCK_TOKENS), total)
+
+
+@v.for_any_rows(v.TALLEST)
+def _gather(zeros: Any, weights: Any, pool: Words, starts: Any, sums: Floats, shape: Any) -> None:
+    first, num_blocks, head_dim = shape
+    for dimension in range(0, head_dim, v.num_panels(zeros) * LANES):
+        total, offset = v.load_tile(sums, (first, dimension), zeros), head_dim + dimension
+        for block in range(num_blocks):
+            here, coming = starts[block], starts[block + 2]
+            group, position = divmod(block * BLOCK_TOKENS, GROUP)
+            for pair in range(_PAIRS):
+                a = offset * _PAIRS + pair * LANES
+                b, place = a + _PAIRS * LANES, (group, 0, position + 2 * pair)
+                v.prefetch(pool, (coming + a, coming + b), total)
+                total = v.multiply_add(pool, (here + a, here + b), weights, place, total)
+        v.store_tile(sums, (first, dimension), total)

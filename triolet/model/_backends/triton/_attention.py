@@ -1,0 +1,152 @@
+"""Attention over scattered blocks, for prefill chunks and decode rows alike.
+
+A program takes one tile and one KV head. The tile's tokens, times the query heads that share that
+KV head, are the rows of its products, so keys and values are read once for them all. Where that
+makes too few programs to fill the device, each context is split among several, and merged after.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triolet._protocol import BLOCK_TOKENS
+from triolet.model._backends.triton._batch import TILE_FIELDS, Batch
+from triolet.model._spec._architecture import Architecture
+
+DECODE_ROWS, PREFILL_ROWS = 16, 64  # Tensor cores take no fewer than 16.
+_MAX_SPLITS = 32
+_NO_WINDOW = 1 << 30
+_KEY_TILE_BYTES = 16 << 10  # A few of these are in shared memory at a time.
+
+
+def tile_tokens(model: Architecture, rows: int) -> int:
+    """How many tokens make about *rows* rows."""
+    return max(1, rows // (model.num_heads // model.num_kv_heads))
+
+
+def attend(
+    model: Architecture,
+    batch: Batch[Tensor],
+    queries: Tensor,  # [tokens, heads, head_dim]
+    kv: Tensor,  # One layer's: [blocks, keys or values, positions, KV heads, head_dim]
+    window: int | None,
+    rows: int,
+    num_programs: int,
+) -> Tensor:
+    """Return ``[tokens, heads * head_dim]``. A token that is in no tile gets anything."""
+    num_tokens, num_heads, head_dim = queries.shape
+    num_tiles, group = len(batch.tiles) // TILE_FIELDS, num_heads // model.num_kv_heads
+    num_splits = max(1, min(_MAX_SPLITS, num_programs // (num_tiles * model.num_kv_heads)))
+    dims = max(16, triton.next_power_of_2(head_dim))
+    parts = queries.new_empty(num_tokens, num_heads, num_splits, head_dim)
+    log_totals = queries.new_empty(num_tokens, num_heads, num_splits, dtype=torch.float32)
+    _attend[(num_tiles, model.num_kv_heads, num_splits)](
+        *(queries, kv, batch.tiles, batch.tables, parts, log_totals),
+        *(model.attention_scale * math.log2(math.e), window or _NO_WINDOW),
+        KV_HEADS=model.num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        BLOCK_TOKENS=BLOCK_TOKENS,
+        BLOCK_STRIDE=kv.stride(0),
+        TILE_FIELDS=TILE_FIELDS,
+        ROWS=max(rows, triton.next_power_of_2(group)),
+        KEYS=max(16, min(64, _KEY_TILE_BYTES // (dims * kv.element_size()))),
+        DIMS=dims,
+        num_warps=4 if dims <= 128 else 8,
+        num_stages=2,
+    )
+    if num_splits == 1:
+        return parts.view(num_tokens, -1)
+    merged = queries.new_empty(num_tokens, num_heads * head_dim)
+    _merge[(num_tokens * num_heads,)](
+        parts, log_totals, merged, num_splits, HEAD_DIM=head_dim, SPLITS=_MAX_SPLITS, DIMS=dims
+    )
+    return merged
+
+
+@triton.jit
+def _attend(
+    queries,
+    kv,
+    tiles,
+    tables,
+    parts,
+    log_totals,
+    scale,
+    window,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1)
+    split, num_splits = tl.program_id(2), tl.num_programs(2)
+    first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
+    start, table = tl.load(tile + 2), tables + tl.load(tile + 3)
+
+    tokens, members = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
+    heads = ((first_row + tokens) * KV_HEADS + kv_head) * GROUP + members
+    dims = tl.arange(0, DIMS)[None, :]
+    is_query = (tokens < num_tokens)[:, None] & (dims < HEAD_DIM)
+    q = tl.load(queries + heads[:, None] * HEAD_DIM + dims, is_query, other=0.0)
+
+    oldest, end = tl.maximum(start - window + 1, 0), start + num_tokens
+    share = tl.cdiv(end - oldest, num_splits * KEYS) * KEYS
+    first = oldest + split * share
+    last = tl.minimum(first + share, end)
+
+    top = tl.full([ROWS], -1e30, tl.float32)  # Finite, since a row may see none of these keys.
+    total = tl.zeros([ROWS], tl.float32)
+    attended = tl.zeros([ROWS, DIMS], tl.float32)
+    for base in range(first, last, KEYS):
+        positions = base + tl.arange(0, KEYS)
+        blocks = tl.load(table + positions // BLOCK_TOKENS, positions < last, other=0)
+        places = (positions % BLOCK_TOKENS * KV_HEADS + kv_head) * HEAD_DIM
+        keys = kv + (blocks.to(tl.int64) * BLOCK_STRIDE + places)[:, None] + dims
+        # Later slots are not read at all, because a weight of 0 would not hide their NaN.
+        is_key = (positions < last)[:, None] & (dims < HEAD_DIM)
+        k = tl.load(keys, is_key, other=0.0)
+        v = tl.load(keys + BLOCK_TOKENS * KV_HEADS * HEAD_DIM, is_key, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        ages = (start + tokens)[:, None] - positions[None, :]
+        scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        attended = tl.dot(weights.to(v.dtype), v, attended * fade[:, None], input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)
+    places = heads * num_splits + split
+    tl.store(parts + places[:, None] * HEAD_DIM + dims, attended / total[:, None], is_query)
+    tl.store(log_totals + places, top + tl.log2(total), tokens < num_tokens)
+
+
+@triton.jit(do_not_specialize=["num_splits"])  # So that no step has to wait for the compiler.
+def _merge(
+    parts,
+    log_totals,
+    merged,
+    num_splits,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    places = head * num_splits + splits
+    logs = tl.load(log_totals + places, splits < num_splits, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    inside = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    x = tl.load(parts + places[:, None] * HEAD_DIM + dims[None, :], inside, other=0.0)
+    x = tl.sum(x.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
+    tl.store(merged + head * HEAD_DIM + dims, x, dims < HEAD_DIM)

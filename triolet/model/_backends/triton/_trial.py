@@ -1,0 +1,138 @@
+"""Lets the back end serve only once it has agreed with the reference, and sizes its pool."""
+
+from __future__ import annotations
+
+import traceback
+from array import array
+from collections.abc import Callable, Iterator
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS, Sampling, Scoring, Span, Step
+from triolet.model._backends._backend import LOGITS_MULTIPLE
+from triolet.model._backends._device_memory import too_little_memory
+from triolet.model._backends._pool import round_up
+from triolet.model._backends._torch import TorchBackend
+from triolet.model._backends.triton._backend import TritonBackend
+from triolet.model._sampling._scores import HostSampler
+
+# Two right answers differ by their rounding: in bfloat16, a real model's logits are some 3% off.
+TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 0.003}
+
+_TRIAL_BLOCKS = 16
+_INTERPRETED_BLOCKS = 256
+_PENALIZED = Sampling(
+    temperature=0, presence_penalty=1.5, frequency_penalty=0.7, repetition_penalty=1.3
+)
+
+
+def open_triton(
+    reference: TorchBackend, host_sampler: HostSampler, check_cancelled: Callable[[], None]
+) -> TritonBackend:
+    """Compile every kernel, and try each path. If that raises, only *reference* holds memory."""
+    if reference.budget is not None:
+        torch.cuda.set_device(reference.device)  # Triton launches on the thread's current one.
+    backend = TritonBackend(reference)
+    try:
+        for pool in backend.allocate(_TRIAL_BLOCKS), reference.allocate(_TRIAL_BLOCKS):
+            for block in range(_TRIAL_BLOCKS):
+                pool.write_block(block, memoryview(b"\xff" * backend.block_bytes))  # NaN.
+        for name, step in _trial_steps(reference, backend.max_step_draws):
+            check_cancelled()
+            _compare_logits(name, step, backend, reference)
+        reference.allocate(1)
+        _compare_draws(backend, reference, host_sampler)
+        check_cancelled()
+        backend.max_blocks = _count_blocks(backend, reference)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        backend.release()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise too_little_memory("its largest step") from None
+        raise
+    return backend
+
+
+def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """Relative to the logits' spread. A shift of a whole row is no error, as it changes no draw."""
+    return float(np.sqrt((logits - expected).var(axis=1).mean() / expected.var(axis=1).mean()))
+
+
+def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[str, Step]]:
+    """Two prompts in scattered blocks, and then a decode row and a draft, which need padding."""
+    model, length, short = reference.architecture, largest_graph + BLOCK_TOKENS, 3
+    tokens = array("i", np.random.default_rng(0).integers(model.vocab_size, size=length + 1))
+    blocks = array("i", range(_TRIAL_BLOCKS))[::-1]
+
+    def span(start: int, end: int, first_block: int, num_draws: int) -> Span:
+        return Span(tokens[:end], start, blocks[first_block:], 1, num_draws, Sampling())
+
+    yield "a prefill", Step((span(0, length, 1, 2), span(0, short, 0, 1)), bytearray(2))
+    spans = span(length, length + 1, 1, 1), span(short, short + 2, 0, 2)
+    yield "a graph", Step(spans, bytearray(2))
+
+
+def _compare_logits(name: str, step: Step, backend: TritonBackend, reference: TorchBackend) -> None:
+    logits = backend.sampler.read(backend.forward(step))
+    error = relative_error(logits, reference.forward(step)[:, : logits.shape[1]])
+    if not error <= TOLERANCES[reference.dtype]:  # NaN fails too.
+        raise StartupError(f"the logits of {name} are {error:.1%} off those of the torch back end")
+
+
+def _compare_draws(backend: TritonBackend, reference: TorchBackend, host: HostSampler) -> None:
+    """Both samplers have the same random numbers, so they must draw the same tokens."""
+    vocab_size = reference.architecture.vocab_size
+    values = np.random.default_rng(0).normal(0, 4, (4, round_up(vocab_size, LOGITS_MULTIPLE)))
+    padded = torch.from_numpy(values).to(reference.dtype)
+    logits = padded[:, :vocab_size].contiguous()
+    likeliest = logits.float().topk(min(8, vocab_size)).indices.tolist()
+
+    def step() -> Step:
+        samplings = (
+            Sampling(temperature=0, logit_bias=((likeliest[0][-1], 50.0),)),
+            _PENALIZED,
+            Sampling(temperature=3, top_k=min(6, vocab_size), seed=2**64 - 1),
+            Sampling(temperature=0.7, top_p=0.9, min_p=0.01, seed=1),
+        )
+        spans = [
+            Span(array("i", tokens[:4] * 2), 0, array("i"), 2, 1, how, scoring=Scoring(2, ()))
+            for tokens, how in zip(likeliest, samplings, strict=True)
+        ]
+        spans[3] = attrs.evolve(spans[3], mask=lambda: b"\x55" * (vocab_size // 8 + 1))
+        return Step(tuple(spans), bytearray(len(spans)))
+
+    ours, theirs = step(), step()
+    drawn = backend.sampler.draw(ours, logits.to(reference.device))
+    if drawn != (expected := host.draw(theirs, padded.float().numpy())):
+        raise StartupError(f"its sampler drew {drawn} where the host's drew {expected}")
+    logprobs = [
+        [value for span in each.spans if span.scoring for _, value in span.scoring.scores[0]]
+        for each in (ours, theirs)
+    ]
+    if not np.allclose(logprobs[0], logprobs[1], atol=1e-3):
+        raise StartupError("its log-probabilities are not those of the host's sampler")
+
+
+def _count_blocks(backend: TritonBackend, reference: TorchBackend) -> int:
+    if (budget := reference.budget) is None:
+        return _INTERPRETED_BLOCKS
+    torch.cuda.empty_cache()
+    before = budget.used_bytes
+    _run_largest_step(backend)
+    # The allocator keeps the step's peak, so that counts as used. As much again is left for the
+    # gaps that steps of other sizes make in it.
+    spare = budget.used_bytes - before + backend.sampler.transient_bytes
+    return budget.count_blocks(backend.block_bytes, spare)
+
+
+def _run_largest_step(backend: TritonBackend) -> None:
+    """The most tokens and draws, all penalized and scored. The spans are alike and share blocks."""
+    length = backend.max_step_tokens // backend.max_step_draws
+    tokens, blocks = array("i", [0] * length), array("i", [0])
+    span = Span(tokens, 0, blocks, 1, 1, _PENALIZED, scoring=Scoring(20, ()))
+    step = Step((span,) * backend.max_step_draws, bytearray(backend.max_step_draws))
+    backend.sampler.draw(step, backend.forward(step))

@@ -1,0 +1,1 @@
+"""The tools with which Python becomes machine code for this CPU."""

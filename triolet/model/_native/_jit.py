@@ -1,0 +1,121 @@
+"""Compiles kernels with Numba, and keeps the machine code on disk for the next start."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.registry import cpu_target
+
+_logger = logging.getLogger("triolet")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they need no reference counts; nor do they raise.
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_, _, _FEATURES = _TARGET = cpu_target.target_context.codegen().magic_tuple()
+
+CPU_FEATURES = {name[1:] for name in _FEATURES.split(",") if name.startswith("+")}
+"""What kernels may use: this CPU's features, or those in ``NUMBA_CPU_FEATURES``."""
+
+
+def kernel(function: _F) -> _F:
+    """Mark a function that only compiled code calls."""
+    return cast(_F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def inline(function: _F) -> _F:
+    """Mark a kernel that is too small, or too hot, to be worth a call."""
+    return cast(_F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def spliced(function: _F) -> _F:
+    """Mark a large kernel with one caller. Every level of calls compiles all below it again."""
+    return cast(_F, numba.njit(**_OPTIONS, inline="always")(function))
+
+
+def compiled(function: _F, *examples: object) -> _F:
+    """Return *function* as machine code that runs without the GIL.
+
+    It must be called with arguments of just the types of *examples*: for speed, nothing checks.
+    """
+    return cast(_F, _compile(function, tuple(map(numba.typeof, examples))))
+
+
+def is_cached(function: Callable[..., Any], *examples: object) -> bool:
+    """Whether `compiled` would find its result on disk."""
+    folder = _folder(function, tuple(map(numba.typeof, examples)))
+    return folder is not None and any(folder.glob("*/*.nbc"))
+
+
+@functools.cache
+def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> object:
+    folder = _folder(function, signature)
+    if folder is None or not any(folder.glob("*/*.nbc")):
+        _announce()
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    if folder is not None:
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            dispatcher.enable_caching()
+            return dispatcher.compile(signature)
+        except numba.NumbaError:
+            raise
+        except Exception as error:  # A full disk, or whatever unpickling a damaged file raises.
+            _logger.warning("discarding the kernel cache in %s: %r", folder, error)
+            shutil.rmtree(folder, ignore_errors=True)
+        finally:
+            numba.config.CACHE_DIR = usual
+    return numba.njit(**_OPTIONS)(function).compile(signature)
+
+
+@functools.cache
+def _announce() -> None:
+    _logger.info("compiling kernels for this CPU; later starts skip this")
+
+
+def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path | None:
+    """A folder for just this code.
+
+    Numba's own key misses a change in a function that another file calls, and its index of
+    several signatures is not safe for two processes. Each file is written atomically.
+    """
+    root = _root()
+    if root is None:
+        return None
+    key = hashlib.sha256(repr((_sources(), sorted(CPU_FEATURES), signature)).encode())
+    return root / f"{function.__name__}-{key.hexdigest()[:16]}"
+
+
+@functools.cache
+def _sources() -> str:
+    here = Path(__file__).parents[1]
+    names = "_native", "_sampling", "_backends/cpu", "../_protocol"
+    digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, here)).encode())
+    for path in sorted(path for name in names for path in (here / name).glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _root() -> Path | None:
+    """The first folder that is ours alone to write, since what it holds will be executed."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    for parent in numba.config.CACHE_DIR or home, tempfile.gettempdir():
+        root = Path(parent, f"triolet-kernels-{os.getuid()}")
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if root.lstat().st_uid == os.getuid() and os.access(root, os.W_OK):
+                return root
+        except OSError:
+            continue
+    _logger.warning("no folder to keep compiled kernels in; set NUMBA_CACHE_DIR to start faster")
+    return None

@@ -1,0 +1,1 @@
+"""Turns logits in main memory into tokens and log-probabilities."""

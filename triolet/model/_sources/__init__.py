@@ -1,0 +1,1 @@
+"""Where a model's files and tensors come from."""

@@ -1,0 +1,1 @@
+"""Everything that a model knows about text: its tokenizer, template, call format and grammars."""

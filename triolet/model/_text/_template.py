@@ -1,0 +1,159 @@
+"""A checkpoint's chat template, run in Jinja's sandbox."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import attrs
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from triolet._errors import InvalidRequestError, StartupError
+from triolet._protocol import Chat, Message
+from triolet.model._text._calls import HERMES, PROBE, find_format, fit_calls, spell_out_tools
+
+_END = "\ud801"  # A surrogate, which is in no valid text.
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        # The dialect that templates on the hub are written for.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens,
+            raise_exception=_refuse,
+            strftime_now=lambda pattern: datetime.datetime.now().strftime(pattern),
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template has an error in line {error.lineno}: {error.message}"
+            ) from None
+        native = find_format(self._render)
+        self._has_tools = native is not None
+        self.call_format = native or HERMES
+        # Mistral's puts it before the last message, and only if that is the user's.
+        self._has_system = self._shows_system(PROBE.messages[:1])
+        self._has_system_always = self._shows_system(
+            PROBE.messages if native else PROBE.messages[:1]
+        )
+        self.thinks = "</think>" in source
+
+    def render(self, chat: Chat) -> str:
+        chat = fit_calls(chat, self.call_format) if self._has_tools else spell_out_tools(chat)
+        try:
+            return self._render_fitted(chat)
+        except InvalidRequestError:  # Many insist that roles alternate.
+            return self._render_fitted(_with_runs_joined(chat))
+
+    def _render_fitted(self, chat: Chat) -> str:
+        ends_with_user = chat.messages[-1]["role"] == "user"
+        if not (self._has_system if ends_with_user else self._has_system_always):
+            chat = _without_system(chat)
+        if not chat.continues:
+            return self._render(chat)
+        *earlier, last = chat.messages
+        last = {**last, "content": last["content"] + _END}
+        text, found, _ = self._render(attrs.evolve(chat, messages=[*earlier, last])).partition(_END)
+        if not found:
+            raise InvalidRequestError("the chat template drops the message to continue", "messages")
+        return text
+
+    def _shows_system(self, rest: Sequence[Message]) -> bool:
+        messages = [{"role": "system", "content": "A probe."}, *rest]
+        try:
+            return "A probe." in self._render(Chat(messages=messages))
+        except InvalidRequestError:
+            return False
+
+    def _render(self, chat: Chat) -> str:
+        variables = {
+            **chat.variables,
+            "messages": chat.messages,
+            "tools": chat.tools or None,
+            "add_generation_prompt": not chat.continues,
+        }
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            message = f"the model's chat template refused the messages: {error}"
+            raise InvalidRequestError(message, "messages") from None
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """``{% generation %}`` tells training which text is the model's. Here it does nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def load_template(
+    folder: Path, config: Mapping[str, Any], override: str | None
+) -> ChatTemplate | None:
+    file = folder / "chat_template.jinja"
+    if override is not None:
+        source: Any = override if "{{" in override or "{%" in override else _read(Path(override))
+    else:
+        source = _read(file) if file.exists() else config.get("chat_template")
+    if isinstance(source, list):
+        source = {each["name"]: each["template"] for each in source}.get("default")
+    if not source:
+        return None
+    special_tokens = {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+    return ChatTemplate(source, special_tokens)
+
+
+def _with_runs_joined(chat: Chat) -> Chat:
+    messages: list[Message] = []
+    for role, run in itertools.groupby(chat.messages, lambda message: message["role"]):
+        first, *rest = run
+        if role == "tool" or any("tool_calls" in each for each in (first, *rest)):
+            messages += first, *rest
+        else:
+            content = "\n\n".join(each["content"] for each in (first, *rest))
+            messages.append({**first, "content": content})
+    return attrs.evolve(chat, messages=messages)
+
+
+def _without_system(chat: Chat) -> Chat:
+    """For a template that refuses or drops it, the system message opens the user's first."""
+    first, *rest = chat.messages
+    if first["role"] != "system" or not rest or rest[0]["role"] != "user":
+        return chat
+    joined = {**rest[0], "content": f"{first['content']}\n\n{rest[0]['content']}"}
+    return attrs.evolve(chat, messages=[joined, *rest[1:]])
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't read the chat template {file}: {error}") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.

@@ -1,0 +1,1 @@
+"""The memory budget: how it is divided, and how requests take their share of it."""

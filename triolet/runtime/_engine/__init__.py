@@ -1,0 +1,1 @@
+"""The loop that plans a step, has the model run it, and commits the result."""

@@ -1,0 +1,261 @@
+"""Decides what each step computes. Trio thread only; no tensors, clocks or awaits.
+
+`plan` works in three passes, each from the oldest sequence to the youngest:
+
+1. Sequences that have a seat get the blocks for their next token. If there are none, others are
+   preempted: first those without a seat, then the youngest. A preempted sequence loses its lease
+   and later computes again whatever the cache no longer has.
+2. Free seats go to waiting sequences, for as long as all their tokens fit. A request with
+   several replies has a second seat only while no other request waits for its first.
+3. Every decoding sequence gets one token. Prompts share what time is left, and if the step is
+   still small, drafts fill it.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import attrs
+
+from triolet._protocol import Ids, Model, Scoring, Span, Step
+from triolet.runtime._cache._trie import PrefixCache
+from triolet.runtime._engine._pacer import Pacer
+from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._observe._statistics import TokenStatistics
+
+# A step this small mostly waits for the weights to arrive, so more rows cost it little. In a
+# larger one a drafted token costs as much as a real one, and can't pay.
+MAX_SPECULATIVE_ROWS = 12
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    sequences: tuple[Sequence, ...]  # One for each of the step's spans.
+    step: Step
+    is_full: bool  # Whether a prompt had to be cut, so that the step's time says what fits.
+
+
+class Scheduler:
+    """Invariants (property tests check them after every operation):
+
+    1. At most ``max_running`` sequences are seated.
+    2. No two spans of a step write to one block, and none writes to a shared block.
+    3. Until `commit`, a step has changed no sequence's tokens and published nothing.
+    """
+
+    def __init__(
+        self, model: Model, cache: PrefixCache, *, max_running: int, speculate: bool
+    ) -> None:
+        self.cache = cache
+        self._max_running = max_running
+        self._max_tokens = model.max_step_tokens
+        self._max_draws = model.max_step_draws
+        self._max_speculative_rows = (
+            min(MAX_SPECULATIVE_ROWS, self._max_tokens, self._max_draws) if speculate else 0
+        )
+        self._pacer = Pacer(model.attention_break_even)
+        self._sequences: dict[Sequence, None] = {}  # Oldest first.
+        self._num_steps = 0
+        self._counts = dict.fromkeys(attrs.fields_dict(TokenStatistics), 0)
+
+    @contextmanager
+    def queue(self, sequence: Sequence) -> Iterator[None]:
+        """Consider *sequence* in every plan. On leaving, it must be in no uncommitted one."""
+        self._sequences[sequence] = None
+        try:
+            yield
+        finally:
+            del self._sequences[sequence]
+            sequence.seated = False
+
+    def plan(self, now: float) -> Plan | None:
+        self.cache.expire(now)
+        for sequence in self._sequences:
+            sequence.seated = sequence.seated and sequence.wants_to_run
+        self._grow_seated(now)
+        seated = [sequence for sequence in self._fill_seats(now) if not sequence.is_restoring]
+        if not seated:
+            return None
+        self._num_steps += 1
+        return self._share_step(seated)
+
+    def commit(
+        self,
+        plan: Plan,
+        draws: collections.abc.Sequence[collections.abc.Sequence[int]],
+        seconds: float,
+    ) -> None:
+        for sequence, span, drawn in zip(plan.sequences, plan.step.spans, draws, strict=True):
+            if not sequence.left:  # Or the model may have skipped some of its layers.
+                self._advance(sequence, span, drawn)
+        if plan.is_full and not any(plan.step.left):
+            self._pacer.observe(sum(map(self._work, plan.step.spans)), seconds)
+
+    def token_statistics(self) -> TokenStatistics:
+        return TokenStatistics(**self._counts)
+
+    def _grow_seated(self, now: float) -> None:
+        for sequence in self._sequences:
+            while sequence.seated and not sequence.lease.grow(len(sequence.tokens)):
+                youngest = next(other for other in reversed(self._sequences) if other.seated)
+                self._preempt(self._unseated_holder(besides=sequence) or youngest, now)
+
+    def _fill_seats(self, now: float) -> list[Sequence]:
+        seated = [sequence for sequence in self._sequences if sequence.seated]
+        waiting = [each for each in self._sequences if each.wants_to_run and not each.seated]
+        if not waiting:
+            return seated
+        seats = Counter(sequence.owner for sequence in seated)
+        for is_extra in (False, True):
+            for sequence in waiting:
+                if sequence.seated or (seats[sequence.owner] and not is_extra):
+                    continue
+                if len(seated) == self._max_running:
+                    [(owner, count)] = seats.most_common(1)
+                    if is_extra or count == 1:
+                        return seated
+                    seated.remove(extra := next(s for s in reversed(seated) if s.owner == owner))
+                    extra.seated = False
+                    seats[owner] -= 1
+                if not self._seat(sequence, now):
+                    return seated  # Letting smaller ones pass could starve it.
+                seated.append(sequence)
+                seats[sequence.owner] += 1
+        return seated
+
+    def _seat(self, sequence: Sequence, now: float) -> bool:
+        num_shared = sequence.adopt_prefix()
+        while not sequence.lease.grow(len(sequence.tokens)):
+            victim = self._unseated_holder(besides=sequence)
+            self._preempt(victim or sequence, now)
+            if victim is None:
+                return False
+        sequence.seated = True
+        if sequence.on_seated is not None:
+            sequence.on_seated()
+        self._skip_to(sequence, num_shared)
+        if sequence.first_seated_at is None:
+            sequence.first_seated_at = now
+            self._counts["prompt"] += sequence.num_prompt_tokens
+        return True
+
+    def _unseated_holder(self, *, besides: Sequence) -> Sequence | None:
+        holders = [
+            other
+            for other in reversed(self._sequences)
+            if other.lease.blocks and not other.seated and other is not besides
+        ]
+        return min(holders, key=lambda other: other.wants_to_run, default=None)
+
+    def _preempt(self, sequence: Sequence, now: float) -> None:
+        sequence.lease.empty(now)
+        sequence.num_computed = 0
+        sequence.seated = False
+
+    def _skip_to(self, sequence: Sequence, num_shared: int) -> None:
+        num_new = max(0, min(num_shared, sequence.num_prompt_tokens) - sequence.num_reached)
+        sequence.num_cached += num_new
+        self._counts["cached"] += num_new
+        sequence.num_computed = max(sequence.num_computed, num_shared)
+        sequence.num_reached = max(sequence.num_reached, num_shared)
+
+    def _share_step(self, seated: list[Sequence]) -> Plan:
+        decoding = [sequence for sequence in seated if sequence.num_missing == 1]
+        prefilling = [sequence for sequence in seated if sequence.num_missing > 1]
+        most_rows = min(self._max_draws, self._max_tokens)
+        room = most_rows - min(len(prefilling), most_rows // 4)
+        if len(decoding) > room:  # They take turns.
+            decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:room]
+
+        spans = {}
+        spare_rows = 0 if prefilling else self._max_speculative_rows - len(decoding)
+        for sequence in decoding:
+            draft = self._draft(sequence, spare_rows)
+            spare_rows -= len(draft)
+            spans[sequence] = _span(sequence, sequence.tokens + draft)
+
+        work = self._pacer.prefill_allowance(sum(map(self._work, spans.values())))
+        num_tokens = self._max_tokens - len(decoding)
+        if self._num_steps % 2:  # By turns, so that a long prompt neither blocks nor starves.
+            prefilling.sort(key=lambda sequence: sequence.num_missing)
+        num_draws = self._max_draws - len(decoding)
+        is_full = False
+        for sequence in prefilling:
+            if not num_draws:
+                break
+            # Another sequence with the same prefix may have got ahead.
+            self._skip_to(sequence, sequence.adopt_prefix())
+            fitting = max(1, self._pacer.tokens_within(sequence.num_computed, work))
+            size = min(sequence.num_missing, fitting, num_tokens)
+            is_full = size < sequence.num_missing
+            end = min(sequence.num_computed + size, _first_draw(sequence) + num_draws)
+            if size:
+                spans[sequence] = span = _span(sequence, sequence.tokens[:end])
+                work -= self._work(span)
+                num_tokens -= size
+                num_draws -= span.num_draws
+            if is_full:
+                break
+
+        for sequence in spans:
+            sequence.last_step = self._num_steps
+        return Plan(tuple(spans), Step(tuple(spans.values()), bytearray(len(spans))), is_full)
+
+    def _draft(self, sequence: Sequence, spare_rows: int) -> Ids:
+        most = min(spare_rows, sequence.max_length - len(sequence.tokens) - 1)
+        if most > 0 and sequence.grammar is None:  # A mask is for one position only.
+            draft = sequence.drafter.propose(sequence.tokens, most)
+            if sequence.lease.grow(len(sequence.tokens) + len(draft)):
+                return draft
+        return array("i")
+
+    def _work(self, span: Span) -> float:
+        return self._pacer.work(span.start, len(span.tokens) - span.start)
+
+    def _advance(
+        self, sequence: Sequence, span: Span, drawn: collections.abc.Sequence[int]
+    ) -> None:
+        num_before = len(sequence.tokens)
+        draft = span.tokens[num_before:]
+        scores = span.scoring.scores if span.scoring else []
+        for index, token in enumerate(drawn[len(span.scoring.known) :] if span.scoring else drawn):
+            is_kept = sequence.append(token) and not sequence.finish_reason
+            # A later draw counts only if it followed what really is the text.
+            if not is_kept or index == len(draft) or token != draft[index]:
+                break
+        if sequence.scores is not None:
+            sequence.scores.extend(scores[: len(sequence.tokens) - sequence.scores.end])
+        num_new = len(sequence.tokens) - num_before
+        self._counts["generated"] += num_new
+        if draft:
+            sequence.drafter.observe(len(draft), num_new - 1)
+            self._counts["drafted"] += len(draft)
+            self._counts["accepted"] += num_new - 1
+        sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens))
+        sequence.num_reached = max(sequence.num_reached, sequence.num_computed)
+        sequence.lease.publish(sequence.tokens, sequence.num_computed)
+
+
+def _first_draw(sequence: Sequence) -> int:
+    """The first position whose logits are needed."""
+    return (len(sequence.tokens) if sequence.scores is None else sequence.scores.end) - 1
+
+
+def _span(sequence: Sequence, tokens: Ids) -> Span:
+    first, scoring = _first_draw(sequence), None
+    if sequence.scores is not None:
+        scoring = Scoring(sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1])
+    return Span(
+        tokens=tokens,
+        start=sequence.num_computed,
+        blocks=sequence.lease.blocks[:],
+        num_prompt_tokens=sequence.num_prompt_tokens,
+        num_draws=max(0, len(tokens) - first),
+        sampling=sequence.sampling,
+        mask=None if sequence.grammar is None else sequence.grammar.mask,
+        scoring=scoring,
+    )

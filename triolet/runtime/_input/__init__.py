@@ -1,0 +1,1 @@
+"""What a caller sends: options, messages and constraints, each checked once."""

@@ -1,0 +1,158 @@
+"""A prompt and its options, checked, tokenized and sized."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+import attrs
+import trio
+
+from triolet._checks import check_integer, check_list, check_text, describe
+from triolet._errors import InvalidRequestError, RequestTooLargeError
+from triolet._protocol import THOUGHT_OPENER, Ids, Message, Tokenizer
+from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES, Reservation
+from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat
+from triolet.runtime._input._options import MAX_CHOICES, Recipe, make_recipe
+from triolet.runtime._request._values import Continuation, Start
+
+OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
+
+BEYOND_CONTEXT = 32_768  # How many more tokens may be counted or spelled than can be computed.
+
+
+@attrs.frozen
+class PromptReader:
+    """Holds the one capacity formula: a prompt and its reply have at most `capacity` tokens."""
+
+    _tokenizer: Tokenizer
+    _defaults: Mapping[str, Any]
+    _max_context: int
+    _pool_tokens: int
+    # The budget's headroom covers this many tokenizations at once.
+    _limiter: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(2))
+
+    @property
+    def capacity(self) -> int:
+        return min(self._max_context, self._pool_tokens)
+
+    async def read(
+        self, prompt: Prompt | Continuation, options: Mapping[str, Any], reservation: Reservation
+    ) -> Continuation:
+        """Also grow *reservation* to all that the request will hold."""
+        if isinstance(prompt, Continuation):
+            for name in options:
+                raise InvalidRequestError(f"a continuation already settles {name}", name)
+            for start in prompt._starts:  # It may be another runtime's.
+                self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
+            reservation.resize(self._size(prompt._starts, prompt._recipe))
+            return prompt
+
+        recipe = make_recipe({**self._defaults, **options}, self._tokenizer.vocab_size)
+        is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
+        prompts = cast(Sequence[OnePrompt], prompt if is_several else [prompt])
+        if (count := len(prompts) * recipe.num_choices) > MAX_CHOICES:
+            message = f"the request asks for {count} replies, and the limit is {MAX_CHOICES}"
+            raise InvalidRequestError(message, "prompt")
+        starts = []
+        for each in prompts:
+            starts.append(await self._start(each, options))
+            size = self._size(starts, recipe)
+            reservation.check_possible(size, "n" if recipe.num_choices > 1 else "max_tokens")
+            reservation.resize(size)
+        if recipe.constraint and starts[0].in_thought:
+            recipe = attrs.evolve(
+                recipe, constraint=attrs.evolve(recipe.constraint, in_thought=True)
+            )
+        return Continuation(tuple(starts), recipe)
+
+    async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
+        limit = self.capacity + BEYOND_CONTEXT
+        tokens = await self._encode(prompt, options, limit)
+        if tokens is None or len(tokens) > limit:
+            param = "prompt" if isinstance(prompt, str) else "messages"
+            raise RequestTooLargeError(f"the text has more than {limit} tokens", param)
+        return list(tokens)
+
+    def detokenize(self, token_ids: object) -> str:
+        listed = list(token_ids) if isinstance(token_ids, array) else token_ids
+        tokens = self._ids("tokens", check_list("tokens", listed, self.capacity + BEYOND_CONTEXT))
+        return b"".join(map(self._tokenizer.spell, tokens)).decode(errors="replace")
+
+    async def _start(self, prompt: object, options: Mapping[str, Any]) -> Start:
+        if not (isinstance(prompt, str) or _is_list(prompt)):
+            message = f"the prompt must be text, token ids or messages, not {describe(prompt)}"
+            raise InvalidRequestError(message, "prompt")
+        given = cast(Sequence[Any], prompt)
+        is_chat = bool(given) and isinstance(given[0], Mapping)
+        for name in () if is_chat else filter(options.get, CHAT_OPTIONS):
+            raise InvalidRequestError(f"{name} needs messages, and not a plain prompt", name)
+        tokens: Sequence[int] | None = given
+        if is_chat or isinstance(prompt, str):
+            tokens = await self._encode(prompt, options, self.capacity)
+        self._check_length(
+            None if tokens is None else len(tokens), "messages" if is_chat else "prompt"
+        )
+        ids = self._ids("prompt", tokens or ())
+        ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
+        return Start(
+            ids.tobytes(),
+            len(ids),
+            is_chat=is_chat,
+            is_new_message=is_chat and not options.get("continue_final_message"),
+            in_thought=is_chat
+            and self._tokenizer.thinks
+            and ending.endswith(THOUGHT_OPENER.encode()),
+        )
+
+    async def _encode(
+        self, prompt: object, options: Mapping[str, Any], limit: int
+    ) -> Sequence[int] | None:
+        def encode() -> Sequence[int] | None:
+            is_text = isinstance(prompt, str)
+            try:
+                checked = check_text("prompt", prompt) if is_text else read_chat(prompt, options)
+                return self._tokenizer.encode(checked, limit)
+            except RecursionError:
+                message = "a value in the messages or tools is nested too deeply"
+                raise InvalidRequestError(message, "messages") from None
+
+        return await trio.to_thread.run_sync(encode, limiter=self._limiter)
+
+    def _ids(self, name: str, ids: Sequence[Any]) -> Ids:
+        last = self._tokenizer.vocab_size - 1
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= last:
+            return array("i", ids)
+        what = f"a token id in {name}"
+        return array("i", (check_integer(name, token, 0, last, what=what) for token in ids))
+
+    def _size(self, starts: Sequence[Start], recipe: Recipe) -> int:
+        num_new = self.capacity if recipe.max_tokens is None else recipe.max_tokens
+        num_tokens = sum(min(start.num_prompt_tokens + num_new, self.capacity) for start in starts)
+        score_bytes = 0 if recipe.num_top_logprobs is None else 9 * (1 + recipe.num_top_logprobs)
+        each = len(starts) * REQUEST_BYTES + num_tokens * (TOKEN_BYTES + score_bytes)
+        return recipe.size_bytes + recipe.num_choices * each
+
+    def _check_length(self, num_tokens: int | None, param: str) -> None:
+        if num_tokens == 0:
+            raise InvalidRequestError("the prompt is empty: it has no tokens", param)
+        if num_tokens is not None and num_tokens < self.capacity:
+            return
+        size = f"the prompt has {num_tokens or f'more than {self.capacity}'} tokens"
+        if self._pool_tokens < self._max_context:
+            raise RequestTooLargeError(
+                f"{size}, but the memory budget leaves KV room for {self._pool_tokens}, reply "
+                "included; shorten the prompt or raise --memory-budget (memory_budget= in Python)",
+                param,
+            )
+        raise RequestTooLargeError(
+            f"{size}, but the model's maximum context length is {self._max_context} tokens, reply "
+            "included; shorten the prompt",
+            param,
+        )
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)

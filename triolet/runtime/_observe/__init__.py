@@ -1,0 +1,1 @@
+"""What operators see: statistics, metrics and one log line for each request."""

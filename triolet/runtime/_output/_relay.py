@@ -1,0 +1,99 @@
+"""One reply's tokens as chunks. No awaits: the relay task only carries what this makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as SequenceOf
+
+from triolet._protocol import Tokenizer
+from triolet.runtime._engine._sequence import FinishReason, Sequence
+from triolet.runtime._input._options import Recipe
+from triolet.runtime._output._markup import MarkupParser, Parsed
+from triolet.runtime._output._scores import Logprob, Logprobs
+from triolet.runtime._output._text import TextDecoder
+from triolet.runtime._request._values import Chunk, Start
+
+
+class Relay:
+    def __init__(
+        self,
+        index: int,
+        start: Start,
+        recipe: Recipe,
+        tokenizer: Tokenizer,
+        sequence: Sequence,
+        leader: Sequence,
+    ) -> None:
+        """The *leader* is the first reply to the same prompt, and has the prompt's scores."""
+        self.start = start
+        self.sequence = sequence
+        self.first_position = self._position = self._sent = len(sequence.tokens)
+        self._index = index
+        self._prompt_scores = leader.scores if recipe.scores_prompt else None
+        self._spell = tokenizer.spell
+        drops_space = start.is_new_message and tokenizer.adds_space
+        self._decoder = TextDecoder(tokenizer.token_bytes, recipe.stop, drops_space=drops_space)
+        self._parser = None
+        if start.is_chat and (recipe.tool_names or tokenizer.thinks):
+            self._parser = MarkupParser(
+                tokenizer.call_format,
+                recipe.tool_names,
+                max_calls=recipe.max_calls,
+                may_think=tokenizer.thinks and start.is_new_message,
+                in_thought=start.in_thought,
+                seed=sequence.sampling.seed
+                ^ hash(tuple(sequence.tokens[: start.num_prompt_tokens])),
+            )
+        for token in sequence.tokens[start.num_prompt_tokens :]:
+            self._read(token, last=False)  # An earlier stream delivered all that isn't held back.
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._decoder.stopped_at
+
+    def next_chunk(self) -> Chunk | None:
+        """None until there are more tokens. Only a whole reply gets a last chunk."""
+        sequence = self.sequence
+        while self._position < len(sequence.tokens) or sequence.finish_reason:
+            token = None
+            if self._position < len(sequence.tokens):
+                token = sequence.tokens[self._position]
+                self._position += 1
+            reason = sequence.finish_reason if self._position == len(sequence.tokens) else None
+            parsed = self._read(None if token in sequence.end_tokens else token, last=bool(reason))
+            reason = self._finish_reason(reason)
+            if reason or any(parsed):
+                sent, self._sent = self._sent, self._position
+                return Chunk(
+                    text=parsed.text,
+                    token_ids=tuple(sequence.tokens[sent : self._position]),
+                    finish_reason=reason,
+                    index=self._index,
+                    reasoning=parsed.reasoning,
+                    tool_calls=parsed.tool_calls,
+                    logprobs=self.logprobs(sent, self._position),
+                )
+        return None
+
+    def logprobs(self, start: int, end: int) -> SequenceOf[Logprob]:
+        scores = self.sequence.scores
+        return () if scores is None else Logprobs(scores, range(start, end), 0, self._spell)
+
+    def prompt_logprobs(self) -> SequenceOf[Logprob]:
+        if (scores := self._prompt_scores) is None:
+            return ()
+        positions = range(min(scores.end, self.start.num_prompt_tokens))
+        return Logprobs(scores, positions, self.sequence.tokens[0], self._spell)
+
+    def _read(self, token: int | None, *, last: bool) -> Parsed:
+        text = self._decoder.feed(token, last=last)
+        if self._parser is None:
+            return Parsed(text)
+        return self._parser.feed(text, last=last or self.stop_string is not None)
+
+    def _finish_reason(self, reason: FinishReason | None) -> FinishReason | None:
+        parser = self._parser
+        if parser is not None and parser.has_all_calls:
+            return "tool_calls"
+        if self.stop_string is not None:
+            reason = "stop"
+        return "tool_calls" if reason == "stop" and parser and parser.has_whole_calls else reason

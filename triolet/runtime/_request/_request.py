@@ -1,0 +1,247 @@
+"""One request's life: its cancel scope, two tasks for each of its replies, and its one outcome."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from array import array
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from functools import partial
+
+import attrs
+import trio
+
+from triolet._errors import (
+    DeadlineError,
+    GenerationError,
+    InvalidRequestError,
+    StalledError,
+    TrioletError,
+)
+from triolet._nurseries import forget_frames, unwrap_lone_exception
+from triolet._protocol import Tokenizer
+from triolet.runtime._cache._trie import Lease
+from triolet.runtime._cache.tiers._tiers import Tiers
+from triolet.runtime._engine._engine import Engine
+from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._input._grammars import Grammars, GrammarSlot
+from triolet.runtime._input._options import Recipe, Terms
+from triolet.runtime._observe._ledger import Entry
+from triolet.runtime._output._relay import Relay
+from triolet.runtime._output._scores import Scores
+from triolet.runtime._request._stream import Stream
+from triolet.runtime._request._values import Chunk, Continuation, Start
+
+CHANNEL_CHUNKS = 32  # How far generation may run ahead of the reader.
+SEED_STRIDE = 0x9E3779B97F4A7C15  # Between replies, so that seeds 1 and 2 share none of them.
+
+
+@attrs.define(eq=False)
+class _Branch:
+    """What one reply's two tasks share."""
+
+    sequence: Sequence
+    relay: Relay
+    grammar: GrammarSlot
+    length: int  # After the last step.
+    prompt_ready: trio.Event  # Shared by all replies to a prompt, and set by the first.
+    is_first: bool
+    is_over: bool = False
+    advanced_at: float | None = None
+    advanced: trio.Event = attrs.field(factory=trio.Event)  # Wakes the relay task.
+    changed: trio.Event = attrs.field(factory=trio.Event)  # Wakes the generation task.
+
+
+class Request:
+    def __init__(
+        self,
+        engine: Engine,
+        tiers: Tiers,
+        tokenizer: Tokenizer,
+        grammars: Grammars,
+        terms: Terms,
+        entry: Entry,
+    ) -> None:
+        self._engine = engine
+        self._tiers = tiers
+        self._tokenizer = tokenizer
+        self._grammars = grammars
+        self._terms = terms
+        self._entry = entry
+        self._scope = trio.CancelScope(relative_deadline=terms.timeout)
+        self._branches: list[_Branch] = []
+        self._num_generating = 0
+        self._error: TrioletError | None = None
+        self._has_left = False
+
+    @property
+    def state(self) -> str:
+        """It has one until its outcome is counted, so that the statistics always add up."""
+        sequences = [branch.sequence for branch in self._branches]
+        if self._entry.is_closed:
+            return "ended"
+        if any(sequence.seated for sequence in sequences):
+            return "running"
+        is_waiting = not sequences or any(each.wants_to_run for each in sequences)
+        return "waiting" if is_waiting else "paused"
+
+    def interrupt(self, error: TrioletError) -> None:
+        """Cancel the request and the caller's block, which then raises *error*."""
+        if not (self._has_left or self._entry.is_complete or self._scope.cancel_called):
+            self._error = copy.copy(error)  # Without a traceback, which could lead back here.
+            self._scope.cancel()
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The deadline and every other interruption reach whatever runs inside."""
+        with self._scope:
+            yield
+        is_cut = self._scope.cancel_called and not self._entry.is_complete
+        if is_cut or self._scope.cancelled_caught:
+            forget_frames(sys.exception())
+            raise self._interruption()
+
+    @asynccontextmanager
+    async def open(self, point: Continuation, capacity: int) -> AsyncIterator[Stream]:
+        send, receive = trio.open_memory_channel[Chunk](CHANNEL_CHUNKS)
+        with closing(receive), ExitStack() as held, unwrap_lone_exception():
+            for start in point._starts:
+                for number in range(point._recipe.num_choices):
+                    await self._add_branch(start, point._recipe, number, capacity, held)
+            relays = [branch.relay for branch in self._branches]
+            stream = Stream(self._terms.request_id, point._recipe, relays, receive)
+            self._entry.admit(relays[0].sequence, stream)
+            self._num_generating = len(relays)
+            async with trio.open_nursery() as nursery:
+                for branch in self._branches:
+                    nursery.start_soon(self._generate, branch)
+                    nursery.start_soon(self._relay, branch, send)
+                try:
+                    yield stream
+                finally:
+                    self._has_left = True
+                    self._scope.deadline = math.inf
+                    nursery.cancel_scope.cancel()
+
+    async def _add_branch(
+        self, start: Start, recipe: Recipe, number: int, capacity: int, held: ExitStack
+    ) -> None:
+        tokens, first = array("i", start.tokens), self._branches[-number] if number else None
+        max_tokens = capacity if recipe.max_tokens is None else recipe.max_tokens
+        seed = (recipe.sampling.seed + number * SEED_STRIDE) % 2**64
+        ignores_end = recipe.ignore_eos and recipe.constraint is None
+        sequence = Sequence(
+            owner=id(self),
+            tokens=tokens,
+            num_prompt_tokens=start.num_prompt_tokens,
+            max_length=min(start.num_prompt_tokens + max_tokens, capacity),
+            end_tokens=frozenset() if ignores_end else self._tokenizer.end_tokens,
+            sampling=attrs.evolve(recipe.sampling, seed=seed),
+            lease=Lease(self._engine.scheduler.cache, recipe.namespace),
+        )
+        if recipe.num_top_logprobs is not None:
+            scores_prompt = recipe.scores_prompt and first is None
+            sequence.scores = Scores(recipe.num_top_logprobs, 1 if scores_prompt else len(tokens))
+        grammar = held.enter_context(self._grammars.open(recipe.constraint))
+        sequence.grammar = await grammar.compile(tokens[start.num_prompt_tokens :])
+        leader = sequence if first is None else first.sequence
+        relay = Relay(len(self._branches), start, recipe, self._tokenizer, sequence, leader)
+        prompt_ready = trio.Event() if first is None else first.prompt_ready
+        self._branches.append(
+            _Branch(sequence, relay, grammar, len(tokens), prompt_ready, is_first=first is None)
+        )
+
+    async def _generate(self, branch: _Branch) -> None:
+        """Own a seat and blocks until the reply is generated or the request is cancelled."""
+        sequence, cancelled_at = branch.sequence, None
+        try:
+            if not branch.is_first:
+                await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
+            async with self._engine.compute(sequence, partial(self._on_step, branch)):
+                try:
+                    await self._tiers.restore(sequence)
+                    await self._see_through(branch)
+                except trio.Cancelled:
+                    cancelled_at = trio.current_time()
+                    raise
+        finally:
+            sequence.lease.empty(trio.current_time())
+            sequence.grammar = None
+            if cancelled_at is not None:
+                self._entry.released(trio.current_time() - cancelled_at)
+            self._num_generating -= 1
+            if self._num_generating == 0 and self._scope.cancel_called:
+                self._entry.close(self._interruption())  # The caller may be stuck in a send.
+
+    async def _see_through(self, branch: _Branch) -> None:
+        sequence = branch.sequence
+        while not branch.is_over:
+            if sequence.is_stuck:
+                assert sequence.grammar is not None
+                fault = sequence.grammar.error, sequence.grammar.needs_more_states
+                sequence.grammar, reply = None, sequence.tokens[sequence.num_prompt_tokens :]
+                try:
+                    sequence.grammar = await branch.grammar.recover(reply, *fault)
+                except InvalidRequestError as error:
+                    self.interrupt(error)
+                    return
+                sequence.is_stuck = False
+                self._engine.wake()
+            else:
+                branch.changed = trio.Event()
+                await branch.changed.wait()
+
+    def _end_generation(self, branch: _Branch) -> None:
+        branch.is_over = True
+        branch.changed.set()
+        if all(each.is_over for each in self._branches):
+            self._scope.deadline = math.inf  # It covers the work, and not the reading.
+
+    def _on_step(self, branch: _Branch) -> None:
+        sequence = branch.sequence
+        if sequence.failure:
+            self.interrupt(GenerationError(f"the model failed: {sequence.failure}"))
+        elif len(sequence.tokens) > branch.length or sequence.finish_reason:
+            branch.length = len(sequence.tokens)
+            branch.advanced_at = self._entry.advanced(branch.advanced_at)
+            branch.prompt_ready.set()
+            branch.advanced.set()
+        if sequence.finish_reason:
+            self._end_generation(branch)
+        elif sequence.is_stuck:
+            branch.changed.set()
+
+    async def _relay(self, branch: _Branch, send: trio.MemorySendChannel[Chunk]) -> None:
+        while True:
+            while (chunk := branch.relay.next_chunk()) is None:
+                branch.advanced = trio.Event()
+                await branch.advanced.wait()
+            if chunk.finish_reason:  # Perhaps at a stop string, which the engine knows nothing of.
+                self._end_generation(branch)
+            try:
+                send.send_nowait(chunk)
+            except trio.WouldBlock:
+                await self._wait_for_reader(branch.sequence, send, chunk)
+            if chunk.finish_reason:
+                return
+
+    async def _wait_for_reader(
+        self, sequence: Sequence, send: trio.MemorySendChannel[Chunk], chunk: Chunk
+    ) -> None:
+        sequence.paused = True
+        # Replies take turns at the channel, so each may wait for as many reads as there are.
+        patience = self._terms.stall_timeout * (1 + send.statistics().tasks_waiting_send)
+        with trio.move_on_after(patience) as waiting:
+            await send.send(chunk)
+        if waiting.cancelled_caught:
+            self.interrupt(StalledError(f"the reader took nothing for {patience:g} s"))
+            await trio.sleep_forever()
+        sequence.paused = False
+        self._engine.wake()
+
+    def _interruption(self) -> TrioletError:
+        if self._error is None:
+            return DeadlineError(f"the reply was not complete after {self._terms.timeout:g} s")
+        return copy.copy(self._error)
