@@ -33,7 +33,7 @@ import transformers
 
 import triolet
 from benchmarks._harness import Verdicts
-from tests.gpu.models import DEVICE, open_pair, save_checkpoint
+from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoint
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS
@@ -283,9 +283,9 @@ def copy_bandwidth():
 
 async def tests(folder, scale, check):
     marks = ["-m", "gpu"] if scale is SMALL else []
-    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", *marks]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/model/backends/triton", *marks]
     result = await trio.run_process(command, check=False, stdin=subprocess.DEVNULL)
-    check(result.returncode == 0, "the tests in tests/gpu")
+    check(result.returncode == 0, "the tests in tests/model/backends/triton")
 
 
 PARTS = {part.__name__: part for part in (logits, leaving, soak, speed, tests)}

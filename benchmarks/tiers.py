@@ -13,8 +13,8 @@ from statistics import median
 import httpx
 
 from benchmarks._harness import Verdicts, checkpoint, watched_server
+from tests.runtime.cache.tiers.parts import running_valkey
 from tests.servers import eventually
-from tests.tiers.parts import running_valkey
 
 PROMPT_TOKENS = 4096
 NUM_PROMPTS = 3

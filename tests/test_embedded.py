@@ -10,6 +10,8 @@ import trio
 
 import triolet
 from tests.checkpoints import REAL_MODEL
+from triolet.runtime._budget._division import divide
+from triolet.runtime._engine._scheduler import Scheduler
 from triolet.runtime._input import _grammars
 
 COPY = "Repeat this text: " + "The quick brown fox jumps over the lazy dog near the river. " * 3
@@ -33,10 +35,7 @@ async def test_a_reply_is_the_same_alone_in_company_preempted_drafted_and_cached
         for number in range(len(prompts)):
             await ask(runtime, number)
 
-    divide, preempt = (
-        triolet.runtime._budget._division.divide,
-        triolet.runtime._engine._scheduler.Scheduler._preempt,
-    )
+    preempt = Scheduler._preempt
     num_lost = []
 
     def small_pool(*args, **kwargs):

@@ -1,13 +1,13 @@
-"""Each example, run as a person would. Those that need a browser are in ``tests/browser``."""
+"""Each example, run as a person would. Those that need a browser are in ``tests/http/static``."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
+from tests import ROOT
 from tests.servers import START_SECONDS
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(name, *arguments):

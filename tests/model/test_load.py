@@ -8,11 +8,11 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import ROOT
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import greedy, loaded
 from triolet._errors import StartupError
@@ -134,7 +134,7 @@ print(json.dumps([allowed - peak, memory("VmHWM") - warm, "torch" in sys.modules
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_memory_stays_within_the_estimate_and_then_does_not_grow(backend):
     command = [sys.executable, "-c", MEASURE, REAL_MODEL, backend]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    output = subprocess.check_output(command, cwd=ROOT)
     spare, growth, imported_torch = json.loads(output)
     assert 0 <= spare < 200 * MIB
     assert growth < 2 * MIB

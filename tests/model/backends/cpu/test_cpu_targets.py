@@ -1,0 +1,125 @@
+"""The cpu back end's code for CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from tests import ROOT
+from triolet.model._backends.cpu import _probe
+from triolet.model._native import _jit, _vector
+
+RUN_TESTS = """
+import sys, numpy, pytest
+from triolet.model._native import _jit
+{setup}
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/backends/cpu/test_cpu.py"]))
+"""
+
+# AVX-512's tiles and bfloat16 inputs, and Arm's signed weights, all in plain arithmetic.
+WIDE_TILES = """
+_jit.CPU_FEATURES |= {"avx512f", "neon"}
+from triolet.model._native import _vector
+_jit.CPU_FEATURES -= _vector.DOT_FEATURES
+_vector.float_input_type = lambda: numpy.uint16
+"""
+
+IS_X86 = platform.machine() == "x86_64"
+OLDER_CPU = {
+    "NUMBA_CPU_NAME": "haswell" if IS_X86 else "generic",
+    "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma" if IS_X86 else "+neon",
+}
+
+# Compiles the whole forward pass for a CPU with AVX-512, and runs none of it.
+ZEN_4 = {
+    "NUMBA_CPU_NAME": "znver4",
+    "NUMBA_CPU_FEATURES": "+sse2,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni",
+}
+COMPILE = """
+import numba
+from tests.checkpoints import TINY_CONFIG, describe
+from triolet.model._native import _jit
+from triolet.model._backends.cpu import _backend, _forward
+
+state = _backend._lay_out(describe(TINY_CONFIG), True, _backend.Team(1))
+signature = tuple(map(numba.typeof, (state, 0, _backend._NO_STEP)))
+code = numba.njit(signature, **_jit._OPTIONS)(_forward.take_part).inspect_asm(signature)
+assert "vdpbf16ps" in code and "vpdpbusd" in code
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """Processes for other targets, run side by side: most of their time is compiling."""
+
+    def run(program, environment):
+        return subprocess.run(
+            [sys.executable, "-c", program],
+            env=os.environ | environment,
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
+
+    with ThreadPoolExecutor(3) as pool:
+        yield {
+            "wide-tiles": pool.submit(run, RUN_TESTS.format(setup=WIDE_TILES), {}),
+            "older-cpu": pool.submit(run, RUN_TESTS.format(setup=""), OLDER_CPU),
+            "zen-4": pool.submit(run, COMPILE, ZEN_4) if IS_X86 else None,
+        }
+
+
+@pytest.mark.parametrize("target", ["wide-tiles", "older-cpu"])
+def test_the_kernels_pass_their_tests_for(target, outcomes):
+    result = outcomes[target].result()
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(not IS_X86, reason="Numba compiles only for this machine's family of CPUs")
+def test_the_forward_pass_compiles_for_avx512(outcomes):
+    result = outcomes["zen-4"].result()
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "feature", "dot", "instruction", "count"),
+    [
+        ("x86_64", "znver4", "avx512bf16", "_dot_bfloat16", "vdpbf16ps", 1),
+        ("x86_64", "znver4", "avx512vnni", "_dot_int8", "vpdpbusd", 1),
+        ("x86_64", "alderlake", "avxvnni", "_dot_int8", "vpdpbusd", 2),
+        ("x86_64", "haswell", "avx2", "_dot_int8", "vpmaddubsw", 2),
+        ("aarch64", "neoverse-n1", "dotprod", "_dot_int8", "sdot", 4),
+    ],
+)
+def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, count, monkeypatch):
+    monkeypatch.setattr(_vector, "CPU_FEATURES", {feature})
+    total = _vector._FLOATS if dot == "_dot_bfloat16" else _vector._WORDS
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(total, [total, *[_vector._WORDS] * 2]), "dot")
+    builder = ir.IRBuilder(function.append_basic_block())
+    first, *operands = function.args
+    if dot == "_dot_int8":
+        operands = [[operand] for operand in operands]
+    builder.ret(getattr(_vector, dot)(_vector._Emitter(None, builder, (), ()), first, *operands))
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
+    assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) == count
+
+
+def test_dot_products_pass_the_check_at_start_up():
+    assert _probe._bfloat16_is_right()
+    assert _probe._int8_is_right()
+
+
+def test_a_wrong_dot_product_is_given_up(monkeypatch, caplog):
+    monkeypatch.setattr(_jit, "CPU_FEATURES", {"sse2", "avx512vnni"})
+    monkeypatch.setattr(_probe, "_run", lambda *_: np.zeros(16, np.float32))
+    _probe.check_dot_products(quantized=True)
+    assert {"sse2"} == _jit.CPU_FEATURES
+    assert "slower kernels" in caplog.text

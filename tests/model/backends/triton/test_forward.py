@@ -1,0 +1,102 @@
+"""The triton back end's logits and blocks against those of the torch back end."""
+
+import pytest
+import torch
+
+from tests.families import FAMILIES
+from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoint
+from tests.model.steps import random_tokens, span, step
+from triolet.model._backends.triton import _backend
+from triolet.model._backends.triton._batch import make_batch, pad_batch
+
+pytestmark = pytest.mark.triton
+
+A, B, C = (random_tokens(400, seed) for seed in range(3))
+A_BLOCKS, B_BLOCKS, C_BLOCKS = [7, 2, 19, 11, 5, 23, 0, 14, 9, 21, 3, 16], [12, 1], [22]
+HALF = "bfloat16" if DEVICE == "cuda" else "float16"  # The interpreter can't multiply bfloat16.
+TOLERANCES = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
+
+
+def prefill_by_reference(pair, *spans):
+    """Much quicker than the interpreter, and it shows that the two lay blocks out alike."""
+    pair.expected(step(*spans))
+    for block in {block for each in spans for block in each.blocks}:
+        pair.reference_pool.read_block(block, data := memoryview(bytearray(len(pair.nan))))
+        pair.pool.write_block(block, data)
+
+
+def assert_ragged_steps_match(folder, dtype):
+    with open_pair(folder, dtype) as pair:
+        prefill_by_reference(pair, span(A[:141], 0, A_BLOCKS), span(B[:15], 0, B_BLOCKS))
+        chunk = span(A[:146], 141, A_BLOCKS, draws=2)
+        mixed = step(span(B[:16], 15, B_BLOCKS), chunk, span(C[:2], 0, C_BLOCKS, draws=0))
+        assert pair.error(mixed, use_graphs=False) < TOLERANCES[dtype]
+        padded = step(span(B[:17], 16, B_BLOCKS), span(A[:148], 146, A_BLOCKS, draws=2))
+        assert pair.error(padded) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches(tmp_path, family):
+    assert_ragged_steps_match(save_checkpoint(tmp_path, family), "float32")
+
+
+@pytest.mark.parametrize(("heads", "head_dim"), [(7, 96), (2, 256), (20, 8)])
+def test_odd_groups_and_head_sizes_match_in_half_precision(tmp_path, heads, head_dim):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": head_dim}
+    shape |= {"hidden_size": 10 * heads, "attention_bias": True, "mlp_bias": True}
+    assert_ragged_steps_match(save_checkpoint(tmp_path, "llama3", **shape), HALF)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("programs", [1, 3, 8])
+def test_a_context_may_be_split_any_number_of_ways(tmp_path, monkeypatch, window, programs):
+    """The chunk has two tiles. With eight programs, some shares are empty."""
+    sizes = _backend.Sizes(step_tokens=32, graphs=(1,), programs=programs)
+    monkeypatch.setattr(_backend, "INTERPRETED", sizes)
+    monkeypatch.setattr(_backend, "ON_GPU", sizes)
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    with open_pair(save_checkpoint(tmp_path, "mistral", sliding_window=window, **shape)) as pair:
+        prefill_by_reference(pair, span(A[:170], 0, A_BLOCKS))
+        assert pair.error(step(span(A[:179], 170, A_BLOCKS))) < 1e-4
+        assert pair.error(step(span(A[:180], 179, A_BLOCKS))) < 1e-4
+
+
+def test_a_batch_is_padded_with_rows_that_read_nothing():
+    spans = span([5, 6, 7], 2, [4]), span([1], 0, [2]), span(range(18), 15, [3, 8, 6], draws=2)
+    batch = make_batch(spans, [0, 2], tile_tokens=2)
+    pad_batch(batch, 5, spare_block=9)
+    assert {name: ids.tolist() for name, ids in batch._asdict().items()} == {
+        "tokens": [7, 15, 16, 17, 0],
+        "positions": [2, 15, 16, 17, 0],
+        "slots": [4 * 16 + 2, 3 * 16 + 15, 8 * 16, 8 * 16 + 1, 9 * 16],
+        "tiles": [0, 1, 2, 0] + [1, 2, 15, 1] + [3, 1, 17, 1] + [0] * 8,
+        "draws": [0, 0, 2, 3, 0],
+        "tables": [4, 3, 8, 9],
+    }
+
+
+def test_padding_and_spans_that_have_left_write_to_no_block(small_checkpoint):
+    with open_pair(small_checkpoint, num_blocks=4) as pair:
+        batch = step(span(A[:1], 0, [1]), span(B[:3], 0, [2]))
+        batch.left[0] = 1
+        pair.logits(batch)
+        assert [pair.block(number) == pair.nan for number in range(4)] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("leavers", "rows"), [([0], [5, 2]), ([0, 1], [5])])
+def test_a_prefill_is_dropped_at_the_next_layer(small_checkpoint, monkeypatch, leavers, rows):
+    batch, seen, activate = step(span(A[:3], 0, [1]), span(B[:2], 0, [2])), [], _backend.activate
+
+    def leave_during_a_layer(gate_up, activation):
+        seen.append(len(gate_up))
+        for index in leavers:
+            batch.left[index] = 1
+        return activate(gate_up, activation)
+
+    with open_pair(small_checkpoint) as pair:
+        expected = pair.expected(batch)
+        monkeypatch.setattr(_backend, "activate", leave_during_a_layer)
+        logits = pair.logits(batch, use_graphs=False)
+        assert seen == rows
+        if leavers == [0]:
+            torch.testing.assert_close(logits[1], expected[1], atol=1e-4, rtol=0)
