@@ -27,7 +27,7 @@ from benchmarks.kernels import read_rate
 from tests.checkpoints import REAL_MODEL
 from triolet._cli._bench._client import Address, BenchError, Client
 from triolet._cli._bench._run import bench, format_table
-from triolet.model._load import usable_cores
+from triolet._system._cgroups import usable_cores
 from triolet.model._sources._checkpoint import open_checkpoint
 
 START_SECONDS = 900

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._system._cgroups import usable_cores
 from triolet.model._backends._pool import map_memory
-from triolet.model._load import Compute, load_model, usable_cores
+from triolet.model._load import Compute, load_model
 from triolet.model._native import _vector as v
 from triolet.model._native._jit import compiled
 from triolet.model._sources._checkpoint import open_checkpoint

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from triolet._protocol import BLOCK_TOKENS
+from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
 from triolet.model._text._calls import HERMES, spell_out_tools
 from triolet.runtime._budget._division import Division
@@ -64,6 +64,7 @@ class FakeModel:
     block_bytes = 4 * BLOCK_TOKENS
     attention_break_even = 1000
     script = None  # If set, the text of every reply.
+    nan_token = None  # If set, no draw after this token works.
 
     def __init__(self, num_blocks=64, max_step_tokens=32, max_step_draws=16):
         self.num_blocks = num_blocks
@@ -93,12 +94,15 @@ class FakeModel:
         stored = array("i", b"".join(self.blocks[block] for block in span.blocks))
         ends = range(len(span.tokens) - span.num_draws + 1, len(span.tokens) + 1)
         drawn = [self.next_token(stored[:end], span) for end in ends]
+        if self.nan_token in stored[: len(span.tokens)]:
+            drawn = drawn[: sum(self.nan_token not in stored[:end] for end in ends)]
+        scores = []
         if span.scoring:
-            targets = [*span.scoring.known, *drawn[len(span.scoring.known) :]]
-            for end, token in zip(ends, targets, strict=True):
+            targets = [*span.scoring.known, *drawn[len(span.scoring.known) :]][: len(drawn)]
+            for end, token in zip(ends, targets, strict=False):
                 score = (token, fake_logprob(stored[:end], token))
-                span.scoring.scores.append([score] * (1 + span.scoring.num_top))
-        return drawn
+                scores.append([score] * (1 + span.scoring.num_top))
+        return SpanResult(drawn, scores, "NaN" if len(drawn) < span.num_draws else None)
 
     def next_token(self, history, span):
         if self.script is None:
@@ -118,7 +122,7 @@ class FakeWorker:
         self.trimmed = []
         self.fails = lambda step: False
 
-    async def run(self, step):
+    async def run(self, step, grammars):
         self.steps.append([len(span.tokens) - span.start for span in step.spans])
         try:
             for _ in range(self.layers):

@@ -14,7 +14,8 @@ import trio
 from triolet._errors import InvalidRequestError, StartupError
 from triolet._protocol import BLOCK_TOKENS
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
-from triolet._system._memory import free_bytes, resident_bytes, trim_heap
+from triolet._system._cgroups import free_bytes, usable_cores
+from triolet._system._memory import resident_bytes, trim_heap
 from triolet._units import format_size
 from triolet.runtime._budget import _division
 from triolet.runtime._cache.tiers._tiers import Storage, open_storage
@@ -103,7 +104,7 @@ def _load(
 ) -> Callable[[], Runtime]:
     # Imported here, so that `import triolet` is quick and these count against the budget.
     from triolet.model._identity import identify
-    from triolet.model._load import Compute, estimate_bytes, load_model, usable_cores
+    from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
     from triolet.model._text._tokenizer import load_default_options, load_tokenizer
 

@@ -62,7 +62,7 @@ def span(tokens, start=0, blocks=0, draws=1, sampling=GREEDY, num_prompt_tokens=
     if isinstance(blocks, int):
         blocks = range(blocks, blocks + -(-len(tokens) // BLOCK_TOKENS))
     tokens, blocks = array("i", tokens), array("i", blocks)
-    return Span(tokens, start, blocks, num_prompt_tokens, draws, sampling, mask and (lambda: mask))
+    return Span(tokens, start, blocks, num_prompt_tokens, draws, sampling, mask)
 
 
 def step(*spans):
@@ -81,7 +81,7 @@ def all_logits(model, tokens, chunk=64, blocks=0):
 def greedy(model, prompt, count):
     tokens, start = list(prompt), 0
     for _ in range(count):
-        [drawn] = model.run(step(span(tokens, start)))
+        [result] = model.run(step(span(tokens, start)))
         start = len(tokens)
-        tokens += drawn
+        tokens += result.tokens
     return tokens[len(prompt) :]

@@ -12,18 +12,17 @@ import sys
 import traceback
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import attrs
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from triolet._errors import GenerationError, StartupError
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, SpanResult, Step
+from triolet._system._cgroups import usable_cores
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS, Backend, Pool, Sampler
-from triolet.model._sampling._scores import HostSampler
+from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._architecture import Architecture
 
@@ -82,7 +81,7 @@ class LoadedModel:
         self._pool = self._backend.allocate(num_blocks)
         self.num_blocks = num_blocks
 
-    def run(self, step: Step) -> Sequence[Sequence[int]]:
+    def run(self, step: Step) -> Sequence[SpanResult]:
         return self._sampler.draw(step, self._backend.forward(step))
 
     def logits(self, step: Step) -> NDArray[np.float32]:
@@ -157,12 +156,11 @@ def _warm_up(backend: Backend[Logits], sampler: Sampler[Logits]) -> None:
     backend.allocate(1)
     span = Span(array("i", [0] * BLOCK_TOKENS), 0, array("i", [0]), 1, 1, Sampling())
     step = Step((span,), bytearray(1))
-    try:
-        sampler.draw(step, backend.forward(step))
-    except GenerationError:
+    [result] = sampler.draw(step, backend.forward(step))
+    if result.error:
         raise StartupError(
             "the model computes NaN; download it again, or try --dtype bfloat16 or float32"
-        ) from None
+        )
 
 
 def _open_backend(
@@ -270,21 +268,3 @@ def _has_cuda() -> bool:
     import torch
 
     return torch.cuda.is_available()
-
-
-def usable_cores() -> int:
-    """Physical cores, within the process's affinity and its cgroup's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    root = Path("/sys/fs/cgroup")
-    quotas = [[root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]  # Version 1.
-    with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        quotas += [[root / level / "cpu.max"] for level in (group, *group.parents)]
-    for files in quotas:
-        with contextlib.suppress(OSError, ValueError):  # No limit reads "max", or -1.
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                limits.append(max(1, round(quota / period)))
-    return min(limits)

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.model.steps import span, step
-from triolet._errors import GenerationError
-from triolet._protocol import Sampling
-from triolet.model._sampling._sampler import Sampler
+from triolet._protocol import Sampling, ScoreRequest
+from triolet.model._sampling._host import HostSampler
 
 VOCAB, PADDED = 700, 704
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCAB).astype(np.float32)
@@ -15,10 +14,14 @@ FAVOURITES = np.argsort(-LOGITS).tolist()
 PROMPT, REPLY = FAVOURITES[:2], [FAVOURITES[1], FAVOURITES[2], FAVOURITES[2], FAVOURITES[-1]]
 
 
-def draw(logits, *spans):
+def results(logits, *spans):
     padded = np.full((sum(it.num_draws for it in spans), PADDED), np.nan, np.float32)
     padded[:, :VOCAB] = logits
-    return [token for drawn in Sampler(VOCAB).draw(step(*spans), padded) for token in drawn]
+    return HostSampler(VOCAB).draw(step(*spans), padded)
+
+
+def draw(logits, *spans):
+    return [token for result in results(logits, *spans) for token in result.tokens]
 
 
 def after_reply(sampling, mask=None):
@@ -117,16 +120,26 @@ def test_any_settings_draw_an_allowed_token(how, scale, allowed):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_nan_logits_and_an_empty_mask_fail(temperature):
-    how, logits = Sampling(temperature=temperature), LOGITS.copy()
-    logits[411] = np.nan
-    with pytest.raises(GenerationError):
-        draw(logits, after_reply(how))
-    with pytest.raises(GenerationError):
-        draw(LOGITS, after_reply(how, mask_of([])))
+def test_nan_logits_and_an_empty_mask_fail_their_own_spans(temperature):
+    how, logits = Sampling(temperature=temperature), np.tile(LOGITS, (5, 1))
+    logits[1, 411] = np.nan
+    drafted = attrs.evolve(span([1, 2, 3], draws=3, sampling=how), scoring=ScoreRequest(0, ()))
+    cut, masked, good = results(logits, drafted, after_reply(how, mask_of([])), after_reply(how))
+    assert (len(cut.tokens), len(cut.scores), masked.tokens) == (1, 1, [])
+    assert "NaN" in cut.error
+    assert "masked" in masked.error
+    assert (good.tokens, good.error) == (draw(LOGITS, after_reply(how)), None)
+
+
+@pytest.mark.parametrize("token", [PADDED + 5, VOCAB, -1])
+def test_a_bias_outside_the_vocabulary_reaches_no_other_row(token):
+    stray = after_reply(Sampling(logit_bias=((token, 100.0),)))
+    before, bad, after = results(LOGITS, span([0]), stray, span([0]))
+    assert "logit_bias" in bad.error
+    assert before.tokens == after.tokens == [FAVOURITES[0]]
 
 
 def test_the_logits_of_a_span_that_left_are_ignored():
     batch, logits = step(span([0]), span([0])), np.zeros((2, PADDED), np.float32)
     batch.left[0], logits[0], logits[1, 9] = 1, np.nan, 1
-    assert Sampler(VOCAB).draw(batch, logits)[1] == [9]
+    assert HostSampler(VOCAB).draw(batch, logits)[1].tokens == [9]

@@ -193,10 +193,10 @@ async def test_clearing_the_cache_spares_open_requests_but_not_their_prefixes(au
 class WorkerWithCosts(FakeWorker):
     """Takes a millisecond for each token, and more for later ones."""
 
-    async def run(self, step):
+    async def run(self, step, grammars):
         positions = [p for span in step.spans for p in range(span.start, len(span.tokens))]
         self.seconds_per_layer = sum(1 + p / 1000 for p in positions) / 1000 / self.layers
-        return await super().run(step)
+        return await super().run(step, grammars)
 
 
 async def test_a_long_prompt_neither_stalls_a_stream_nor_blocks_a_short_prompt(autojump_clock):

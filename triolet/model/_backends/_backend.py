@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from triolet._protocol import Step
+from triolet._protocol import SpanResult, Step
 
 MAX_STEP_TOKENS = 512
 MAX_STEP_DRAWS = 64
@@ -56,12 +56,8 @@ class Backend(Protocol[Logits_co]):
 class Sampler(Protocol[Logits_contra]):
     transient_bytes: int
 
-    def draw(self, step: Step, logits: Logits_contra) -> Sequence[Sequence[int]]:
-        """Return each span's draws, and fill in its scores if it asks for them.
-
-        Raises:
-            GenerationError: If a draw's logits hold NaN, or its mask allows no token.
-        """
+    def draw(self, step: Step, logits: Logits_contra) -> Sequence[SpanResult]:
+        """Return each span's draws and scores. A draw that fails is an error of its span alone."""
 
     def read(self, logits: Logits_contra) -> NDArray[np.float32]:
         """Copy the logits to the host, without their padding."""

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import trio
 
+from triolet._protocol import BrokenModelError
 from triolet.runtime._engine._scheduler import Plan, Scheduler
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._engine._worker import Worker
@@ -76,13 +77,15 @@ class Engine:
     async def _step(self, plan: Plan) -> None:
         started = trio.current_time()
         try:
-            draws = await self.worker.run(plan.step)
+            results = await self.worker.run(plan.step, plan.grammars)
+        except BrokenModelError:
+            raise
         except Exception as error:
             logger.exception("a step failed, and with it %d request(s)", len(plan.sequences))
             for sequence in plan.sequences:
                 sequence.failure = f"{type(error).__name__}: {error}"
         else:
-            self.scheduler.commit(plan, draws, trio.current_time() - started)
+            self.scheduler.commit(plan, results, trio.current_time() - started)
         for sequence in plan.sequences:
             if on_step := self._listeners.get(sequence):
                 on_step()

@@ -16,12 +16,12 @@ from __future__ import annotations
 import collections.abc
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import attrs
 
-from triolet._protocol import Ids, Model, Scoring, Span, Step
+from triolet._protocol import Grammar, Ids, Model, ScoreRequest, Span, SpanResult, Step
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._pacer import Pacer
 from triolet.runtime._engine._sequence import Sequence
@@ -36,6 +36,7 @@ MAX_SPECULATIVE_ROWS = 12
 class Plan:
     sequences: tuple[Sequence, ...]  # One for each of the step's spans.
     step: Step
+    grammars: Mapping[int, Grammar]  # By index, for the spans that still need their masks.
     is_full: bool  # Whether a prompt had to be cut, so that the step's time says what fits.
 
 
@@ -84,14 +85,11 @@ class Scheduler:
         return self._share_step(seated)
 
     def commit(
-        self,
-        plan: Plan,
-        draws: collections.abc.Sequence[collections.abc.Sequence[int]],
-        seconds: float,
+        self, plan: Plan, results: collections.abc.Sequence[SpanResult], seconds: float
     ) -> None:
-        for sequence, span, drawn in zip(plan.sequences, plan.step.spans, draws, strict=True):
+        for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
             if not sequence.left:  # Or the model may have skipped some of its layers.
-                self._advance(sequence, span, drawn)
+                self._advance(sequence, span, result)
         if plan.is_full and not any(plan.step.left):
             self._pacer.observe(sum(map(self._work, plan.step.spans)), seconds)
 
@@ -203,7 +201,13 @@ class Scheduler:
 
         for sequence in spans:
             sequence.last_step = self._num_steps
-        return Plan(tuple(spans), Step(tuple(spans.values()), bytearray(len(spans))), is_full)
+        grammars = {
+            index: sequence.grammar
+            for index, (sequence, span) in enumerate(spans.items())
+            if sequence.grammar is not None and span.num_draws
+        }
+        step = Step(tuple(spans.values()), bytearray(len(spans)))
+        return Plan(tuple(spans), step, grammars, is_full)
 
     def _draft(self, sequence: Sequence, spare_rows: int) -> Ids:
         most = min(spare_rows, sequence.max_length - len(sequence.tokens) - 1)
@@ -216,19 +220,22 @@ class Scheduler:
     def _work(self, span: Span) -> float:
         return self._pacer.work(span.start, len(span.tokens) - span.start)
 
-    def _advance(
-        self, sequence: Sequence, span: Span, drawn: collections.abc.Sequence[int]
-    ) -> None:
+    def _advance(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         num_before = len(sequence.tokens)
         draft = span.tokens[num_before:]
-        scores = span.scoring.scores if span.scoring else []
-        for index, token in enumerate(drawn[len(span.scoring.known) :] if span.scoring else drawn):
+        for index, token in enumerate(
+            result.tokens[len(span.scoring.known) if span.scoring else 0 :]
+        ):
             is_kept = sequence.append(token) and not sequence.finish_reason
             # A later draw counts only if it followed what really is the text.
             if not is_kept or index == len(draft) or token != draft[index]:
                 break
+        else:
+            if result.error is not None:  # The draw that failed is one that the reply needs.
+                sequence.failure = result.error
+                return
         if sequence.scores is not None:
-            sequence.scores.extend(scores[: len(sequence.tokens) - sequence.scores.end])
+            sequence.scores.extend(result.scores[: len(sequence.tokens) - sequence.scores.end])
         num_new = len(sequence.tokens) - num_before
         self._counts["generated"] += num_new
         if draft:
@@ -248,7 +255,9 @@ def _first_draw(sequence: Sequence) -> int:
 def _span(sequence: Sequence, tokens: Ids) -> Span:
     first, scoring = _first_draw(sequence), None
     if sequence.scores is not None:
-        scoring = Scoring(sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1])
+        scoring = ScoreRequest(
+            sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1]
+        )
     return Span(
         tokens=tokens,
         start=sequence.num_computed,
@@ -256,6 +265,5 @@ def _span(sequence: Sequence, tokens: Ids) -> Span:
         num_prompt_tokens=sequence.num_prompt_tokens,
         num_draws=max(0, len(tokens) - first),
         sampling=sequence.sampling,
-        mask=None if sequence.grammar is None else sequence.grammar.mask,
         scoring=scoring,
     )

@@ -10,7 +10,7 @@ import attrs
 from triolet._protocol import Grammar, Ids, Sampling
 from triolet.runtime._cache._trie import Lease
 from triolet.runtime._engine._drafts import Drafter
-from triolet.runtime._output._scores import Scores
+from triolet.runtime._output._scores import ScoreTable
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -32,7 +32,7 @@ class Sequence:
     end_tokens: frozenset[int]
     sampling: Sampling
     lease: Lease
-    scores: Scores | None = None
+    scores: ScoreTable | None = None
 
     # Set by the request's tasks.
     paused: bool = False

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextvars
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
+import attrs
 import trio
 
-from triolet._protocol import Model, Step
+from triolet._protocol import Grammar, Model, SpanResult, Step
 from triolet._system._memory import trim_heap
 
 T = TypeVar("T")
@@ -21,8 +22,12 @@ T = TypeVar("T")
 class Worker(Protocol):
     """The model's blocking calls, to be awaited. They run in order, and none is ever abandoned."""
 
-    async def run(self, step: Step) -> Sequence[Sequence[int]]:
-        """If cancelled, raise every flag and wait until the model has let go of the blocks."""
+    async def run(self, step: Step, grammars: Mapping[int, Grammar]) -> Sequence[SpanResult]:
+        """Give the spans at these indices their grammars' masks, and run the step.
+
+        Cancellation:
+            It raises every flag, and waits until the model has let go of the blocks.
+        """
 
     async def trim(self, blocks: Sequence[int]) -> None:
         """Give back the memory of these blocks, or with none, what the heap has to spare."""
@@ -84,16 +89,21 @@ class ModelThread:
 
 
 class ThreadWorker:
+    """The `Worker` of a real model."""
+
     def __init__(self, thread: ModelThread, model: Model) -> None:
         self._thread = thread
         self._model = model
 
-    async def run(self, step: Step) -> Sequence[Sequence[int]]:
+    async def run(self, step: Step, grammars: Mapping[int, Grammar]) -> Sequence[SpanResult]:
         def raise_every_flag() -> None:
             for index in range(len(step.left)):
                 step.left[index] = 1
 
-        return await self._thread.call(lambda: self._model.run(step), raise_every_flag)
+        def run() -> Sequence[SpanResult]:
+            return self._model.run(_with_masks(step, grammars) if grammars else step)
+
+        return await self._thread.call(run, raise_every_flag)
 
     async def trim(self, blocks: Sequence[int]) -> None:
         await self._thread.call((lambda: self._model.trim(blocks)) if blocks else trim_heap)
@@ -103,3 +113,12 @@ class ThreadWorker:
 
     async def write_blocks(self, blocks: Sequence[int], data: Sequence[memoryview]) -> None:
         await self._thread.call(lambda: list(map(self._model.write_block, blocks, data)))
+
+
+def _with_masks(step: Step, grammars: Mapping[int, Grammar]) -> Step:
+    """A mask can take milliseconds to make, so this is done on the model's thread."""
+    spans = list(step.spans)
+    for index, grammar in grammars.items():
+        if not step.left[index]:
+            spans[index] = attrs.evolve(spans[index], mask=grammar.mask())
+    return Step(tuple(spans), step.left)

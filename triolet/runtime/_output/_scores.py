@@ -8,7 +8,7 @@ from typing import overload
 
 import attrs
 
-from triolet._protocol import Score
+from triolet._protocol import TokenScore
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
@@ -22,7 +22,7 @@ class Logprob:
 
 
 @attrs.define(eq=False)
-class Scores:
+class ScoreTable:
     """Those of a sequence's tokens from position `start` up to `end`."""
 
     num_top: int
@@ -31,13 +31,13 @@ class Scores:
     _tokens: array[int] = attrs.field(factory=lambda: array("i"))
     _logprobs: array[float] = attrs.field(factory=lambda: array("f"))
 
-    def extend(self, scores: Iterable[Score]) -> None:
+    def extend(self, scores: Iterable[TokenScore]) -> None:
         for score in scores:
             self._tokens.extend(token for token, _ in score)
             self._logprobs.extend(max(LOWEST, logprob) for _, logprob in score)
             self.end += 1
 
-    def at(self, position: int) -> Score:
+    def at(self, position: int) -> TokenScore:
         width = 1 + self.num_top
         row = slice((position - self.start) * width, (position - self.start + 1) * width)
         return list(zip(self._tokens[row], self._logprobs[row], strict=True))
@@ -47,7 +47,7 @@ class Scores:
 class Logprobs(Sequence[Logprob]):
     """A view of some positions."""
 
-    _scores: Scores
+    _scores: ScoreTable
     _positions: range
     _first_token: int
     _spell: Callable[[int], bytes]

@@ -30,7 +30,7 @@ from triolet.runtime._input._grammars import Grammars, GrammarSlot
 from triolet.runtime._input._options import Recipe, Terms
 from triolet.runtime._observe._ledger import Entry
 from triolet.runtime._output._relay import Relay
-from triolet.runtime._output._scores import Scores
+from triolet.runtime._output._scores import ScoreTable
 from triolet.runtime._request._stream import Stream
 from triolet.runtime._request._values import Chunk, Continuation, Start
 
@@ -143,7 +143,9 @@ class Request:
         )
         if recipe.num_top_logprobs is not None:
             scores_prompt = recipe.scores_prompt and first is None
-            sequence.scores = Scores(recipe.num_top_logprobs, 1 if scores_prompt else len(tokens))
+            sequence.scores = ScoreTable(
+                recipe.num_top_logprobs, 1 if scores_prompt else len(tokens)
+            )
         grammar = held.enter_context(self._grammars.open(recipe.constraint))
         sequence.grammar = await grammar.compile(tokens[start.num_prompt_tokens :])
         leader = sequence if first is None else first.sequence

@@ -9,7 +9,6 @@ import pytest
 
 from tests.checkpoints import make_tiny_checkpoint
 from tests.model.steps import all_logits, loaded, poison, random_tokens, span, step
-from triolet._errors import GenerationError
 
 
 @pytest.fixture(scope="module", params=[None, "int8"], ids=["bf16", "int8"])
@@ -125,9 +124,11 @@ def test_leaving_at_any_moment_changes_no_bit_for_the_others(model):
             np.testing.assert_array_equal(logits[2:4], expected)
 
 
-def test_reading_a_block_that_was_never_computed_fails_the_step(model):
-    with pytest.raises(GenerationError, match="NaN"):
-        model.run(step(span(random_tokens(20), start=19)))
+def test_reading_a_block_that_was_never_computed_fails_that_span_alone(model):
+    tokens = random_tokens(20)
+    bad, good = model.run(step(span(tokens, start=19), span(tokens, blocks=4)))
+    assert "NaN" in bad.error
+    assert (good.tokens, good.error) == ([all_logits(model, tokens)[-1].argmax()], None)
 
 
 @pytest.mark.parametrize(

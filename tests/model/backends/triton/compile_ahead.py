@@ -13,9 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from triolet._protocol import Sampling, Span
+from triolet._protocol import Sampling, Span, Step
 from triolet.model._backends.triton import _attention, _rows, _sampler
 from triolet.model._backends.triton._batch import Batch
+from triolet.model._sampling._packing import pack
 from triolet.model._spec.families import describe
 
 # Hidden size, heads, KV heads, head size, type, and whether it has what Gemma adds.
@@ -59,7 +60,8 @@ def launch_layer(hidden, heads, kv_heads, head_dim, dtype, is_gemma):
 def launch_sampler(vocab_size):
     span = Span(array("i", [0]), 0, array("i"), 1, 1, Sampling(repetition_penalty=2))
     sampler = _sampler.DeviceSampler(torch.device("cpu"), vocab_size, 0)
-    sampler._launch([_sampler._Draw(span, 0)], torch.zeros(1, vocab_size))
+    packed, _ = pack(Step((span,), bytearray(1)), vocab_size)
+    sampler._launch(packed, (), torch.zeros(1, vocab_size))
 
 
 def main(capability, *flags):

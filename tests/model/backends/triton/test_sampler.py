@@ -7,10 +7,9 @@ import torch
 
 from tests.model.backends.triton.models import DEVICE
 from tests.model.steps import span, step
-from triolet._errors import GenerationError
-from triolet._protocol import Sampling, Scoring
+from triolet._protocol import Sampling, ScoreRequest
 from triolet.model._backends.triton import _sampler
-from triolet.model._sampling._scores import HostSampler
+from triolet.model._sampling._host import HostSampler
 
 pytestmark = pytest.mark.triton
 
@@ -29,15 +28,19 @@ def rows(logits, batch):
     return np.broadcast_to(logits, (sum(it.num_draws for it in batch.spans), VOCAB)).copy()
 
 
-def on_device(logits, batch):
+def device_results(logits, batch):
     sampler = _sampler.DeviceSampler(torch.device(DEVICE), VOCAB, 0)
     return sampler.draw(batch, torch.from_numpy(rows(logits, batch)).to(DEVICE))
 
 
-def on_host(logits, batch):
+def host_results(logits, batch):
     return HostSampler(VOCAB).draw(
         batch, np.pad(rows(logits, batch), [(0, 0), (0, PADDED - VOCAB)])
     )
+
+
+def on_device(logits, batch):
+    return [result.tokens for result in device_results(logits, batch)]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_draws_are_those_of_the_host(how, allowed):
         for seed, draws in [(1, 5), (2**64 - 1, 3), (3, 0)]
     ]
     batch = step(span([1]), *spans)
-    assert on_device(LOGITS, batch) == on_host(LOGITS, batch)
+    assert device_results(LOGITS, batch) == host_results(LOGITS, batch)
 
 
 def test_a_step_may_have_no_draws():
@@ -94,21 +97,25 @@ def test_extreme_settings_are_greedy():
 def test_scores_are_those_of_the_host():
     def scores(draw):
         how = Sampling(logit_bias=((7, 100.0),))
-        first = attrs.evolve(span([1, 2, 3], draws=3, sampling=how), scoring=Scoring(3, [2, 3]))
-        last = attrs.evolve(span([1]), scoring=Scoring(0, []))
-        draw(LOGITS, step(first, span([1]), last))
-        return np.concatenate(first.scoring.scores + last.scoring.scores)
+        first = attrs.evolve(
+            span([1, 2, 3], draws=3, sampling=how), scoring=ScoreRequest(3, [2, 3])
+        )
+        last = attrs.evolve(span([1]), scoring=ScoreRequest(0, []))
+        results = draw(LOGITS, step(first, span([1]), last))
+        return np.concatenate([score for result in results for score in result.scores])
 
-    np.testing.assert_allclose(scores(on_device), scores(on_host), atol=1e-4)
+    np.testing.assert_allclose(scores(device_results), scores(host_results), atol=1e-4)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_nan_and_an_empty_mask_fail_unless_the_span_has_left(temperature):
+def test_nan_and_an_empty_mask_fail_their_own_spans_unless_those_have_left(temperature):
     how, logits = Sampling(temperature=temperature), LOGITS.copy()
     logits[411] = np.nan
-    with pytest.raises(GenerationError):
-        on_device(LOGITS, step(span([0], sampling=how, mask=mask_of([]))))
-    with pytest.raises(GenerationError):
-        on_device(logits, batch := step(span([0], sampling=how), span([0])))
+    [masked] = device_results(LOGITS, step(span([0], sampling=how, mask=mask_of([]))))
+    assert "masked" in masked.error
+    batch, both = step(span([0], sampling=how), span([0])), np.stack([logits, LOGITS])
+    bad, good = device_results(both, batch)
+    assert ("NaN" in bad.error, good.tokens) == (True, [FAVOURITES[0]])
     batch.left[0] = 1
-    assert on_device(np.stack([logits, LOGITS]), batch)[1] == [FAVOURITES[0]]
+    gone, good = device_results(both, batch)
+    assert (gone.error, good.tokens) == (None, [FAVOURITES[0]])

@@ -9,8 +9,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-FAILED = -1
-
 
 @triton.jit
 def adjust(

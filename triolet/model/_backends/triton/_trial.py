@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Sampling, Scoring, Span, Step
+from triolet._protocol import BLOCK_TOKENS, Sampling, ScoreRequest, Span, Step
 from triolet.model._backends._backend import LOGITS_MULTIPLE
 from triolet.model._backends._device_memory import too_little_memory
 from triolet.model._backends._pool import round_up
 from triolet.model._backends._torch import TorchBackend
 from triolet.model._backends.triton._backend import TritonBackend
-from triolet.model._sampling._scores import HostSampler
+from triolet.model._sampling._host import HostSampler
 
 # Two right answers differ by their rounding: in bfloat16, a real model's logits are some 3% off.
 TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 0.003}
@@ -91,27 +91,26 @@ def _compare_draws(backend: TritonBackend, reference: TorchBackend, host: HostSa
     logits = padded[:, :vocab_size].contiguous()
     likeliest = logits.float().topk(min(8, vocab_size)).indices.tolist()
 
-    def step() -> Step:
-        samplings = (
-            Sampling(temperature=0, logit_bias=((likeliest[0][-1], 50.0),)),
-            _PENALIZED,
-            Sampling(temperature=3, top_k=min(6, vocab_size), seed=2**64 - 1),
-            Sampling(temperature=0.7, top_p=0.9, min_p=0.01, seed=1),
-        )
-        spans = [
-            Span(array("i", tokens[:4] * 2), 0, array("i"), 2, 1, how, scoring=Scoring(2, ()))
-            for tokens, how in zip(likeliest, samplings, strict=True)
-        ]
-        spans[3] = attrs.evolve(spans[3], mask=lambda: b"\x55" * (vocab_size // 8 + 1))
-        return Step(tuple(spans), bytearray(len(spans)))
+    samplings = (
+        Sampling(temperature=0, logit_bias=((likeliest[0][-1], 50.0),)),
+        _PENALIZED,
+        Sampling(temperature=3, top_k=min(6, vocab_size), seed=2**64 - 1),
+        Sampling(temperature=0.7, top_p=0.9, min_p=0.01, seed=1),
+    )
+    spans = [
+        Span(array("i", tokens[:4] * 2), 0, array("i"), 2, 1, how, scoring=ScoreRequest(2, ()))
+        for tokens, how in zip(likeliest, samplings, strict=True)
+    ]
+    spans[3] = attrs.evolve(spans[3], mask=b"\x55" * (vocab_size // 8 + 1))
+    step = Step(tuple(spans), bytearray(len(spans)))
 
-    ours, theirs = step(), step()
-    drawn = backend.sampler.draw(ours, logits.to(reference.device))
-    if drawn != (expected := host.draw(theirs, padded.float().numpy())):
+    ours = backend.sampler.draw(step, logits.to(reference.device))
+    theirs = host.draw(step, padded.float().numpy())
+    drawn, expected = ([result.tokens for result in each] for each in (ours, theirs))
+    if drawn != expected:
         raise StartupError(f"its sampler drew {drawn} where the host's drew {expected}")
     logprobs = [
-        [value for span in each.spans if span.scoring for _, value in span.scoring.scores[0]]
-        for each in (ours, theirs)
+        [value for result in each for _, value in result.scores[0]] for each in (ours, theirs)
     ]
     if not np.allclose(logprobs[0], logprobs[1], atol=1e-3):
         raise StartupError("its log-probabilities are not those of the host's sampler")
@@ -133,6 +132,6 @@ def _run_largest_step(backend: TritonBackend) -> None:
     """The most tokens and draws, all penalized and scored. The spans are alike and share blocks."""
     length = backend.max_step_tokens // backend.max_step_draws
     tokens, blocks = array("i", [0] * length), array("i", [0])
-    span = Span(tokens, 0, blocks, 1, 1, _PENALIZED, scoring=Scoring(20, ()))
+    span = Span(tokens, 0, blocks, 1, 1, _PENALIZED, scoring=ScoreRequest(20, ()))
     step = Step((span,) * backend.max_step_draws, bytearray(backend.max_step_draws))
     backend.sampler.draw(step, backend.forward(step))

@@ -1,17 +1,13 @@
-"""Turns logits into tokens, in one call without the GIL and with no sort of the vocabulary."""
+"""The kernels that turn logits into tokens. They never sort the vocabulary."""
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triolet._errors import GenerationError
-from triolet._protocol import Step
-from triolet.model._native._jit import compiled, inline, kernel
+from triolet.model._native._jit import inline, kernel
 from triolet.model._native._vector import (
     LANES,
     LOG2_E,
@@ -24,87 +20,34 @@ from triolet.model._native._vector import (
     store,
     where_above,
 )
+from triolet.model._sampling._packing import ABSENT, FAILED, PackedDraws
 
 Floats = NDArray[np.float32]
 
-_DRAW = np.dtype(
-    [("seed", np.uint64)]
-    + [(name, np.float64) for name in ("temperature", "top_p", "min_p")]
-    + [(name, np.float64) for name in ("presence", "frequency", "repetition")]
-    + [(name, np.int64) for name in ("top_k", "row", "position", "num_prompt_tokens")]
-    # Where the draw's share of each joined array starts. A draw without one has -1.
-    + [(name, np.int64) for name in ("history", "mask", "bias", "num_biases")]
-)
 _LARGEST = 1e38  # Penalties saturate here, so that the difference of two logits is finite.
 _RUN = 256  # Weights are summed in runs, which a draw can then skip whole.
-_FAILED = -1
 
 
-class Sampler:
-    def __init__(self, vocab_size: int) -> None:
-        self._counts = np.zeros(vocab_size, np.int32)  # All zero between draws.
-        self._sums = np.zeros(vocab_size // _RUN + 2)
-        examples = np.empty((0, 0), np.float32), _pack(Step((), bytearray()), vocab_size)
-        self._draw_all = compiled(_draw_all, *examples, self._counts, self._sums)
-
-    def draw(self, step: Step, logits: Floats) -> list[Sequence[int]]:
-        """Return each span's draws, from a back end's logits, which are overwritten.
-
-        Raises:
-            GenerationError: If a draw's logits hold NaN, or its mask allows no token.
-        """
-        packed = _pack(step, len(self._counts))
-        if len(logits):
-            self._draw_all(logits, packed, self._counts, self._sums)
-        drawn, draws, row = packed[-1].tolist(), list[Sequence[int]](), 0
-        if _FAILED in drawn:
-            raise GenerationError("no token can be drawn: the logits are NaN, or all are masked")
-        for span in step.spans:
-            draws.append(drawn[row : row + span.num_draws])
-            row += span.num_draws
-        return draws
+def make_scratch(vocab_size: int) -> tuple[Any, Any]:
+    """Return the last two arguments of `draw_all`. The counts are all zero between draws."""
+    return np.zeros(vocab_size, np.int32), np.zeros(vocab_size // _RUN + 2)
 
 
-def _pack(step: Step, vocab_size: int) -> tuple[Any, ...]:
-    """Join the spans' settings and lists into a few buffers. The last one is for the result."""
-    draws, history, masks, row = [], array("i"), bytearray(), 0
-    biased, biases = array("i"), array("f")
-    for span, left in zip(step.spans, step.left, strict=True):
-        if span.num_draws and not left:
-            how = span.sampling
-            penalties = how.presence_penalty, how.frequency_penalty, how.repetition_penalty
-            settings = how.seed, how.temperature, how.top_p, how.min_p, *penalties, how.top_k
-            shares = [-1, -1, len(biases), len(how.logit_bias)]
-            if penalties != (0, 0, 1):
-                shares[0] = len(history)
-                history += span.tokens
-            if span.mask is not None:
-                shares[1] = len(masks)
-                masks += span.mask().ljust(vocab_size // 8 + 1, b"\0")
-            biased += how.bias_arrays[0]
-            biases += how.bias_arrays[1]
-            for i in range(span.num_draws):
-                position = len(span.tokens) - span.num_draws + i
-                draws.append((*settings, row + i, position, span.num_prompt_tokens, *shares))
-        row += span.num_draws
-    return np.array(draws, _DRAW), history, masks, biased, biases, array("i", [0]) * row
-
-
-def _draw_all(logits: Floats, packed: tuple[Any, ...], counts: Any, sums: Any) -> None:
-    draws, history, masks, biased, biases, tokens = packed
-    for draw in draws:
-        row = logits[draw.row]
+def draw_all(logits: Floats, packed: PackedDraws, tokens: Any, counts: Any, sums: Any) -> None:
+    """Draw one of *tokens* from each row of *logits*, which are overwritten."""
+    for index, draw in enumerate(packed.draws):
+        row, history, masks = logits[index], packed.history, packed.masks
         for token in range(len(counts), len(row)):
             row[token] = -np.inf
         for i in range(draw.bias, draw.bias + draw.num_biases):
-            row[biased[i]] += biases[i]
-        if draw.history >= 0:
+            row[packed.bias_tokens[i]] += packed.bias_amounts[i]
+        if draw.history != ABSENT:
             _penalize(row, draw, history, counts)
-        if draw.mask >= 0:
+        if draw.mask != ABSENT:
             for token in range(len(counts)):
                 if not masks[draw.mask + (token >> 3)] >> (token & 7) & 1:
                     row[token] = -np.inf
-        tokens[draw.row] = _choose(row, draw, sums)
+        tokens[index] = _choose(row, draw, sums)
 
 
 @kernel
@@ -125,7 +68,7 @@ def _penalize(logits: Floats, draw: Any, history: Any, counts: Any) -> None:
 @kernel
 def _choose(logits: Floats, draw: Any, sums: Any) -> int:
     best = _argmax(logits)
-    if best == _FAILED or draw.temperature == 0:
+    if best == FAILED or draw.temperature == 0:
         return best
     top, scale = splat(logits[best]), splat(max(1e-37, min(LOG2_E / draw.temperature, _LARGEST)))
     weights = logits  # Probabilities, but for their sum. The largest is 1.
@@ -155,7 +98,7 @@ def _choose(logits: Floats, draw: Any, sums: Any) -> int:
 
 @kernel
 def _argmax(logits: Floats) -> int:
-    top, start = -np.inf, _FAILED
+    top, start = -np.inf, FAILED
     for run in range(0, len(logits), _RUN):
         largest, total = splat(-np.inf), splat(0)
         for i in range(run, min(run + _RUN, len(logits)), 2 * LANES):
@@ -163,11 +106,11 @@ def _argmax(logits: Floats) -> int:
             largest = maximum(maximum(x, y), largest)
             total += maximum(splat(0), x) + maximum(splat(0), y)  # Keeps NaN, and drops -inf.
         if np.isnan(lane_sum(total)):
-            return _FAILED
+            return FAILED
         if lane_max(largest) > top:
             top, start = lane_max(largest), run
     if not np.isfinite(top):
-        return _FAILED
+        return FAILED
     while logits[start] != top:
         start += 1
     return start

@@ -1,0 +1,77 @@
+"""How text and chats become tokens, and how a model marks up what it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from triolet._protocol._grammars import Constraint, Grammar
+
+Message: TypeAlias = Mapping[str, Any]
+
+THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
+
+
+@attrs.frozen(kw_only=True)
+class CallFormat:
+    """Describes how a model writes calls: JSON objects with a name and arguments, in markup."""
+
+    opener: str
+    closer: str = ""
+    is_bare: bool = False  # Whether a call that begins the reply needs no opener.
+    # The exact text that it was trained to write before, between and after its calls.
+    before: str = ""
+    between: str
+    after: str = ""
+    arguments_key: str = "arguments"
+
+
+@attrs.frozen(kw_only=True)
+class Chat:
+    """Holds checked messages and tools in OpenAI's shape, but with arguments as objects."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] = attrs.field(factory=dict)  # For the template.
+    continues: bool = False  # Whether the reply goes on with the last message.
+
+
+class Tokenizer(Protocol):
+    """Turns text into tokens and back, and knows the model's habits. Any thread may call it."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def end_tokens(self) -> frozenset[int]: ...
+
+    @property
+    def call_format(self) -> CallFormat: ...
+
+    @property
+    def thinks(self) -> bool: ...
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether a message's first token has a space that is not part of its text."""
+
+    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
+        """Tokenize raw text or a chat. It may give up, with None, once it is over *limit* tokens.
+
+        Raises:
+            InvalidRequestError: If there is no chat template, or it refuses the messages.
+        """
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what the token adds to a reply, which is nothing for a control token."""
+
+    def spell(self, token: int) -> bytes:
+        """Return the same as `token_bytes`, but with a control token spelled out."""
+
+    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
+        """Return a command and its input. It fails unless `compile` is safe to call."""
+
+    def compile(self, constraint: Constraint, max_states: int) -> Grammar:
+        """Compile a grammar, slowly but without the GIL. A state takes up to about 1 kB."""

@@ -1,0 +1,143 @@
+"""What the runtime asks the model to compute, and what it gets back.
+
+A *step* is one pass through the model. It has a *span* for each reply that it advances. A *draw*
+is the choice of one token from the logits at one position.
+"""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import attrs
+
+BLOCK_TOKENS = 16
+"""How many positions' keys and values one block holds, for all layers."""
+
+Ids: TypeAlias = "array[int]"
+"""Token or block ids, with type code ``i``. They are compact, and NumPy reads them in place."""
+
+TokenScore: TypeAlias = Sequence[tuple[int, float]]
+"""A token with its log-probability, followed by the likeliest tokens in its place with theirs."""
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """Says how to turn logits into a token. The runtime has validated the values.
+
+    They apply in this order: bias, penalties, mask, temperature, top-k, top-p and min-p. The
+    repetition penalty looks at the prompt and the reply, and the other two at the reply alone.
+    """
+
+    temperature: float = 1.0  # 0 is greedy, with ties going to the lowest id.
+    top_k: int = 0  # 0 keeps all tokens.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # Below 2**64.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    @functools.cached_property
+    def bias_arrays(self) -> tuple[Ids, array[float]]:
+        """The biases' tokens and amounts, packed once and not in every step."""
+        tokens = array("i", (token for token, _ in self.logit_bias))
+        return tokens, array("f", (amount for _, amount in self.logit_bias))
+
+
+@attrs.frozen(eq=False)
+class ScoreRequest:
+    """Asks for a `TokenScore` at each of a span's draws, from the logits as the model gave them."""
+
+    num_top: int  # How many of the likeliest tokens to list.
+    known: Sequence[int]  # The tokens to score at the first draws. The others score what is drawn.
+
+
+@attrs.frozen(eq=False)
+class Span:
+    """One reply's share of a step: compute ``tokens[start:]``, then draw at its last positions.
+
+    The draw after position ``p`` depends only on ``tokens[: p + 1]``, ``sampling`` and ``mask``.
+    From position ``start`` on, the blocks may hold anything beforehand, NaN included.
+    """
+
+    tokens: Ids  # The whole sequence so far.
+    start: int  # The keys and values of the positions before this one are in the blocks.
+    blocks: Ids  # Position p is in blocks[p // BLOCK_TOKENS].
+    num_prompt_tokens: int
+    num_draws: int  # It is 0 in the middle of a prompt, and above 1 to check a draft.
+    sampling: Sampling
+    mask: bytes | None = None  # Bit t % 8 of byte t // 8 is set where token t may be drawn.
+    scoring: ScoreRequest | None = None
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """One pass through the model. The model only reads it.
+
+    Attributes:
+        left: A flag for each span, which another thread raises when that span's request leaves.
+            Nothing else in a step ever changes.
+    """
+
+    spans: tuple[Span, ...]
+    left: bytearray
+
+
+class SpanResult(NamedTuple):
+    """What came of one span. It means nothing if the span's flag was raised.
+
+    Attributes:
+        tokens: One for each draw, up to the first draw that failed.
+        scores: One for each of those tokens, if the span asked for them.
+        error: Why a draw failed, if one did. The other spans of the step are not affected.
+    """
+
+    tokens: Sequence[int] = ()
+    scores: Sequence[TokenScore] = ()
+    error: str | None = None
+
+
+class BrokenModelError(Exception):
+    """The model can never run another step, as when a GPU's context has been poisoned."""
+
+
+class Model(Protocol):
+    """A loaded model with its pool of blocks. One thread at a time calls its methods."""
+
+    @property
+    def num_blocks(self) -> int: ...
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    @property
+    def max_step_tokens(self) -> int:
+        """The most positions that one step may compute."""
+
+    @property
+    def max_step_draws(self) -> int:
+        """The most tokens that one step may draw."""
+
+    @property
+    def attention_break_even(self) -> int:
+        """The position at which a token's attention is as much work as its matrix products."""
+
+    def run(self, step: Step) -> Sequence[SpanResult]:
+        """Return a result for each span.
+
+        It stops working on a span within one layer of its flag, and returns when none is left.
+
+        Raises:
+            BrokenModelError: If no later step can work. After any other error, one may.
+        """
+
+    def trim(self, blocks: Sequence[int]) -> None:
+        """Give the memory of these free blocks back to the operating system."""
+
+    def read_block(self, block: int, into: memoryview) -> None: ...
+
+    def write_block(self, block: int, data: memoryview) -> None: ...
