@@ -106,7 +106,7 @@ def _load(
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
-    from triolet.model._text._tokenizer import load_default_options, load_tokenizer
+    from triolet.model._text._loading import load_default_options, load_tokenizer
 
     checkpoint = open_checkpoint(name, settings.max_context)
     max_context = checkpoint.architecture.max_context

@@ -10,7 +10,7 @@ from tests.checkpoints import REAL_MODEL
 from triolet import InvalidRequestError
 from triolet._protocol import Chat
 from triolet.model._sources._checkpoint import open_checkpoint
-from triolet.model._text._tokenizer import load_tokenizer
+from triolet.model._text._loading import load_tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from tests.checkpoints import REAL_MODEL
 from triolet._protocol import Constraint
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._text._calls import HERMES, LLAMA, MISTRAL
+from triolet.model._text._loading import load_tokenizer
 from triolet.model._text._template import ChatTemplate
-from triolet.model._text._tokenizer import load_tokenizer
 from triolet.runtime._input._messages import read_chat
 from triolet.runtime._output._markup import MarkupParser
 

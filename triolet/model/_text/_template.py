@@ -6,7 +6,6 @@ import datetime
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import attrs
@@ -103,26 +102,6 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def load_template(
-    folder: Path, config: Mapping[str, Any], override: str | None
-) -> ChatTemplate | None:
-    file = folder / "chat_template.jinja"
-    if override is not None:
-        source: Any = override if "{{" in override or "{%" in override else _read(Path(override))
-    else:
-        source = _read(file) if file.exists() else config.get("chat_template")
-    if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}.get("default")
-    if not source:
-        return None
-    special_tokens = {
-        name: value["content"] if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
-    return ChatTemplate(source, special_tokens)
-
-
 def _with_runs_joined(chat: Chat) -> Chat:
     messages: list[Message] = []
     for role, run in itertools.groupby(chat.messages, lambda message: message["role"]):
@@ -142,13 +121,6 @@ def _without_system(chat: Chat) -> Chat:
         return chat
     joined = {**rest[0], "content": f"{first['content']}\n\n{rest[0]['content']}"}
     return attrs.evolve(chat, messages=[joined, *rest[1:]])
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"can't read the chat template {file}: {error}") from None
 
 
 def _refuse(message: str) -> NoReturn:

@@ -2,116 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import tokenizers
 
-from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import THOUGHT_CLOSER, THOUGHT_OPENER, Chat, Constraint, Grammar
-from triolet.model._text._calls import FORMATS, HERMES
+from triolet._errors import InvalidRequestError
+from triolet._protocol import THOUGHT_CLOSER, Chat, Constraint, Grammar
+from triolet.model._text._calls import HERMES
 from triolet.model._text._grammar import GrammarCompiler
-from triolet.model._text._template import ChatTemplate, load_template
+from triolet.model._text._template import ChatTemplate
+from triolet.model._text._vocabulary import Vocabulary
 
 # Tokenizing takes some hundred bytes for each token, so long text is first counted in slices.
 SLICE_CHARACTERS = 16_384
 # A surrogate is in no valid text, so it can mark the places where a user spelled a control token.
 _MARK = "\ud800"
-# Control tokens in some vocabularies, but a reply can't be parsed without them.
-_MARKUP = {
-    THOUGHT_OPENER,
-    THOUGHT_CLOSER,
-    *(m for each in FORMATS for m in (each.opener, each.closer)),
-}
-
-
-class Tokenizer:
-    def __init__(
-        self,
-        inner: tokenizers.Tokenizer,
-        template: ChatTemplate | None,
-        vocab_size: int,
-        end_tokens: frozenset[int],
-    ) -> None:
-        self.vocab_size = vocab_size
-        self.end_tokens = end_tokens
-        self.call_format = template.call_format if template else HERMES
-        self.thinks = inner.token_to_id(THOUGHT_CLOSER) is not None or bool(
-            template and template.thinks
-        )
-        self._inner = inner
-        self._template = template
-        self._controls = _ControlGuard(inner)
-
-        to_bytes = _byte_reader(inner)
-        self._bytes = [to_bytes(inner.id_to_token(index) or "") for index in range(vocab_size)]
-        self._spellings = {}
-        for index, token in inner.get_added_tokens_decoder().items():
-            if index < vocab_size:
-                self._spellings[index] = token.content.encode()
-                is_hidden = token.special and token.content not in _MARKUP
-                self._bytes[index] = b"" if is_hidden else self._spellings[index]
-        self._longest = max(map(len, [*self._bytes, *self._spellings.values()]))
-        self.adds_space = (
-            b"".join(to_bytes(inner.id_to_token(each) or "") for each in _encode(inner, "a"))
-            == b" a"
-        )
-        self._compiler = GrammarCompiler(self._bytes, end_tokens, self.call_format)
-
-    def token_bytes(self, token: int) -> bytes:
-        return self._bytes[token]
-
-    def spell(self, token: int) -> bytes:
-        return self._spellings.get(token) or self._bytes[token]
-
-    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
-        return self._compiler.trial(constraint, max_bytes)
-
-    def compile(self, constraint: Constraint, max_states: int) -> Grammar:
-        return self._compiler.compile(constraint, max_states)
-
-    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
-        if isinstance(prompt, str):
-            if self._is_over(prompt, limit):
-                return None
-            return self._known(_encode(self._inner, prompt, add_special_tokens=True), "prompt")
-        if self._template is None:
-            raise InvalidRequestError(
-                "this model has no chat template; send a plain prompt, use an instruct model, "
-                "or pass --chat-template",
-                "messages",
-            )
-        fields = attrs.asdict(prompt, recurse=False)
-        if _count_characters(fields) > limit * self._longest:
-            return None
-        text = self._template.render(Chat(**self._controls.mark(fields)))
-        if self._is_over(text.replace(_MARK, ""), limit):
-            return None
-        return self._known(self._controls.encode(text), "messages")
-
-    def _is_over(self, text: str, limit: int) -> bool:
-        if len(text) <= SLICE_CHARACTERS:
-            return False
-        if len(text) > limit * self._longest:
-            return True
-        count = 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            # A cut through a token makes a few more than the whole has.
-            count += len(_encode(self._inner, text[start : start + SLICE_CHARACTERS])) - 16
-            if count > limit:
-                return True
-        return False
-
-    def _known(self, tokens: list[int], param: str) -> list[int]:
-        if (highest := max(tokens, default=0)) >= self.vocab_size:
-            name = self._inner.id_to_token(highest)
-            raise InvalidRequestError(f"the model has no embedding for the token {name!r}", param)
-        return tokens
 
 
 class _ControlGuard:
@@ -160,46 +69,76 @@ class _ControlGuard:
         return [self._ids.get(token, token) for token in _encode(self._twin, text)]
 
 
-def load_tokenizer(
-    folder: Path, vocab_size: int, end_tokens: frozenset[int], template: str | None = None
-) -> Tokenizer:
-    """With *template*, a file's path or Jinja source, use that in place of the model's own."""
-    file = folder / "tokenizer.json"
-    try:
-        inner = tokenizers.Tokenizer.from_file(str(file))
-    except Exception as error:  # The library raises nothing more specific.
-        raise StartupError(
-            f"can't read {file}: {error}; download the model again, or save its tokenizer there"
-        ) from None
-    inner.no_truncation()
-    inner.no_padding()
-    config = _read_json(folder / "special_tokens_map.json") | _read_json(
-        folder / "tokenizer_config.json"
-    )
-    end = config.get("eos_token")
-    end_token = inner.token_to_id(end["content"] if isinstance(end, dict) else end or "")
-    if end_token is not None:
-        end_tokens |= {end_token}
-    return Tokenizer(inner, load_template(folder, config, template), vocab_size, end_tokens)
+class Tokenizer:
+    def __init__(
+        self,
+        inner: tokenizers.Tokenizer,
+        template: ChatTemplate | None,
+        vocab_size: int,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.end_tokens = end_tokens
+        self.call_format = template.call_format if template else HERMES
+        self.thinks = inner.token_to_id(THOUGHT_CLOSER) is not None or bool(
+            template and template.thinks
+        )
+        self._inner = inner
+        self._template = template
+        self._controls = _ControlGuard(inner)
+        self._vocabulary = Vocabulary(inner, vocab_size)
+        self._longest, self.adds_space = self._vocabulary.longest, self._vocabulary.adds_space
+        self._compiler = GrammarCompiler(self._vocabulary.token_bytes, end_tokens, self.call_format)
 
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.token_bytes[token]
 
-def load_default_options(folder: Path) -> dict[str, Any]:
-    """The sampling that the model's makers recommend, in the runtime's terms."""
-    config = _read_json(folder / "generation_config.json")
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    options = {name: config.get(name) for name in names} | {
-        "max_tokens": config.get("max_new_tokens")
-    }
-    if config.get("do_sample") is False:
-        options["temperature"] = 0
-    return {name: value for name, value in options.items() if value is not None}
+    def spell(self, token: int) -> bytes:
+        return self._vocabulary.spell(token)
 
+    def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
+        return self._compiler.trial(constraint, max_bytes)
 
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"can't read {file}: {error}; download the model again") from None
+    def compile(self, constraint: Constraint, max_states: int) -> Grammar:
+        return self._compiler.compile(constraint, max_states)
+
+    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
+        if isinstance(prompt, str):
+            if self._is_over(prompt, limit):
+                return None
+            return self._known(_encode(self._inner, prompt, add_special_tokens=True), "prompt")
+        if self._template is None:
+            raise InvalidRequestError(
+                "this model has no chat template; send a plain prompt, use an instruct model, "
+                "or pass --chat-template",
+                "messages",
+            )
+        fields = attrs.asdict(prompt, recurse=False)
+        if _count_characters(fields) > limit * self._longest:
+            return None
+        text = self._template.render(Chat(**self._controls.mark(fields)))
+        if self._is_over(text.replace(_MARK, ""), limit):
+            return None
+        return self._known(self._controls.encode(text), "messages")
+
+    def _is_over(self, text: str, limit: int) -> bool:
+        if len(text) <= SLICE_CHARACTERS:
+            return False
+        if len(text) > limit * self._longest:
+            return True
+        count = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            # A cut through a token makes a few more than the whole has.
+            count += len(_encode(self._inner, text[start : start + SLICE_CHARACTERS])) - 16
+            if count > limit:
+                return True
+        return False
+
+    def _known(self, tokens: list[int], param: str) -> list[int]:
+        if (highest := max(tokens, default=0)) >= self.vocab_size:
+            name = self._inner.id_to_token(highest)
+            raise InvalidRequestError(f"the model has no embedding for the token {name!r}", param)
+        return tokens
 
 
 def _encode(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -217,19 +156,3 @@ def _count_characters(value: object) -> int:
 
 def _any_of(strings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
-
-
-def _byte_reader(inner: tokenizers.Tokenizer) -> Callable[[str], bytes]:
-    """How this vocabulary spells bytes."""
-    if inner.decoder is not None and b'"ByteLevel"' in inner.decoder.__getstate__():
-        # Printable Latin-1 stands for itself, and the other bytes follow from U+0100 in order.
-        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-        table = {0x100 + index: byte for index, byte in enumerate(hidden)}
-        return lambda token: token.translate(table).encode("latin-1", "replace")
-
-    def read_sentencepiece(token: str) -> bytes:
-        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(match[1])
-        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-
-    return read_sentencepiece
