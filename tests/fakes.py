@@ -9,7 +9,7 @@ import trio
 from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
 from triolet.model._text._calls import HERMES, spell_out_tools
-from triolet.runtime._budget._division import Division
+from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._runtime import Runtime
 
 END = 256  # Below it, a token is a byte.
@@ -168,7 +168,7 @@ async def open_fake_runtime(
         tokenizer=FakeTokenizer(),
         defaults={},
         max_context=max_context,
-        division=Division(
+        division=BudgetDivision(
             budget=2**30,
             resident=0,
             headroom=0,

@@ -41,9 +41,9 @@ async def test_a_reply_is_the_same_alone_in_company_preempted_drafted_and_cached
     def small_pool(*args, **kwargs):
         return attrs.evolve(divide(*args, **kwargs), num_blocks=20)
 
-    def counting(self, sequence, now):
+    def counting(self, sequence):
         num_lost.append(sequence.num_computed)
-        preempt(self, sequence, now)
+        preempt(self, sequence)
 
     monkeypatch.setattr("triolet.runtime._budget._division.divide", small_pool)
     monkeypatch.setattr("triolet.runtime._engine._scheduler.Scheduler._preempt", counting)

@@ -23,8 +23,9 @@ from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet._system._memory import resident_bytes
-from triolet.runtime._budget._division import REQUEST_BYTES, Buffers, Division, Reservation
-from triolet.runtime._cache._trie import BlockPool, PrefixCache
+from triolet.runtime._budget._division import REQUEST_BYTES, BudgetDivision, Buffers, Reservation
+from triolet.runtime._cache._pool import BlockPool
+from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._cache.tiers._tiers import Storage, Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._scheduler import Scheduler
@@ -32,7 +33,7 @@ from triolet.runtime._engine._worker import Worker
 from triolet.runtime._input._grammars import Grammars
 from triolet.runtime._input._options import (
     Options,
-    Terms,
+    StreamOptions,
     given,
     take_timeout,
 )
@@ -73,7 +74,7 @@ class Runtime:
         tokenizer: Tokenizer,
         defaults: Mapping[str, Any],
         max_context: int,
-        division: Division,
+        division: BudgetDivision,
         settings: RuntimeSettings,
         storage: Storage | None = None,
     ) -> None:
@@ -141,7 +142,7 @@ class Runtime:
         request_id = _request_ids.request_id(values.pop("request_id", None))
         with self._ledger.open(request_id) as entry:
             timeout = take_timeout(values, "timeout", math.inf)
-            terms = Terms(
+            terms = StreamOptions(
                 request_id=request_id,
                 timeout=min(timeout, settings.request_timeout),
                 stall_timeout=take_timeout(values, "stall_timeout", settings.stall_timeout),
@@ -166,7 +167,7 @@ class Runtime:
     async def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Continuation:
         """Check and tokenize a request, and return the start of its reply. Nothing is computed."""
         values = given(options)
-        for name in values.keys() & attrs.fields_dict(Terms):
+        for name in values.keys() & attrs.fields_dict(StreamOptions):
             raise TypeError(f"{name} belongs to one stream; pass it to stream(), not to prepare()")
         self._check_accepting()
         with self.reserve(REQUEST_BYTES) as reservation:
@@ -196,12 +197,12 @@ class Runtime:
 
     def statistics(self) -> Statistics:
         blocks = self._cache.statistics()
-        num_running, num_waiting, num_paused = self._count_open()
+        num_open = self._count_open()
         return Statistics(
             requests=RequestStatistics(
-                running=num_running,
-                waiting=num_waiting,
-                paused=num_paused,
+                running=num_open["running"],
+                waiting=num_open["waiting"],
+                paused=num_open["paused"],
                 completed=self._ledger.count("completed"),
                 cancelled=self._ledger.count("cancelled"),
                 failed=self._ledger.count("failed"),
@@ -285,7 +286,7 @@ class Runtime:
         self._check_accepting()
         limit = self.limits.max_requests
         # A paused request takes no place in the queue: a stalled reader must block nobody.
-        if len(self._requests) >= limit and sum(self._count_open()[:2]) >= limit:
+        if len(self._requests) >= limit and self._count_queued() >= limit:
             raise OverloadedError(
                 f"the queue is full, with {limit} requests running or waiting; retry shortly, or "
                 "raise --max-waiting (max_waiting= in Python)"
@@ -298,9 +299,12 @@ class Runtime:
                 self._requests.remove(request)
                 self._request_ended.set()
 
-    def _count_open(self) -> tuple[int, int, int]:
-        states = Counter(request.state for request in self._requests)
-        return states["running"], states["waiting"], states["paused"]
+    def _count_open(self) -> Counter[str]:
+        return Counter(request.state for request in self._requests)
+
+    def _count_queued(self) -> int:
+        num_open = self._count_open()
+        return num_open["running"] + num_open["waiting"]
 
     def _check_accepting(self) -> None:
         if not self._accepting:

@@ -10,13 +10,45 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.fakes import FakeModel, expected_tokens
 from triolet._protocol import BLOCK_TOKENS, Sampling
-from triolet.runtime._cache._trie import BlockPool, Lease, PrefixCache
+from triolet.runtime._cache._lease import Lease
+from triolet.runtime._cache._pool import BlockPool
+from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._scheduler import Scheduler
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._states import Event, State
 
 TTL = 10
 STEMS = [b"abcdefg" * 12, b"abcdefg" * 3 + b"x" * 63, b"y" * 84]
 index = st.integers(0, 7)
+
+
+def pick(sequences, which):
+    return list(sequences)[which % len(sequences)]
+
+
+class TierRead:
+    """A read from a tier that has every block, cut where the real one awaits."""
+
+    def __init__(self, sequence):
+        self.sequence, self.unread, self.copied = sequence, None, None
+
+    def move_on(self, model, count):
+        """Start, copy *count* blocks in, or publish them. Return False when all are read."""
+        lease, tokens = self.sequence.lease, self.sequence.tokens
+        if self.unread is None:
+            if self.sequence.is_seated:
+                self.unread, _ = lease.claim(tokens)
+        elif self.copied is not None:
+            if not lease.publish_filled(self.copied, tokens):
+                self.unread = None
+            self.copied = None
+        elif self.unread.indices:
+            self.copied, self.unread = self.unread.split(count)
+            for number, block in lease.blocks_to_fill(self.copied).items():
+                model.write_block(block, tokens[number * BLOCK_TOKENS :][:BLOCK_TOKENS])
+        else:
+            return False
+        return True
 
 
 class Machine(RuleBasedStateMachine):
@@ -37,6 +69,7 @@ class Machine(RuleBasedStateMachine):
         )
         self.max_idle, self.max_running = max_idle, max_running
         self.open, self.plan, self.now = {}, None, 0.0
+        self.reads = {}  # For each sequence that reads from a tier, how far that has got.
 
     @rule(
         stem=st.sampled_from(STEMS),
@@ -44,43 +77,77 @@ class Machine(RuleBasedStateMachine):
         max_tokens=st.integers(1, 45),
         salt=st.sampled_from([b"", b"", b"other"]),
         seed=st.integers(0, 2),
+        owner=st.integers(0, 2),
+        restores=st.booleans(),
     )
-    def arrive(self, stem, length, max_tokens, salt, seed):
+    def arrive(self, stem, length, max_tokens, salt, seed, owner, restores):
         sequence = Sequence(
+            owner=owner,
             tokens=array("i", list(stem[:length])),
             num_prompt_tokens=length,
             max_length=length + max_tokens,
             end_tokens=frozenset(),
             sampling=Sampling(seed=seed),
-            lease=Lease(self.cache, salt),
+            lease=Lease(self.cache, salt, lambda: self.now),
         )
         self.open[sequence] = ExitStack()
+        self.open[sequence].enter_context(sequence.lease)
         self.open[sequence].enter_context(self.scheduler.queue(sequence))
+        if restores:
+            sequence.lifecycle.process(Event.START_RESTORING)
+            self.reads[sequence] = TierRead(sequence)
 
     @precondition(lambda self: self.open)
     @rule(which=index)
     def leave(self, which):
-        list(self.open)[which % len(self.open)].left = True
-        self.release_leavers()
+        self.end(pick(self.open, which))
 
     @precondition(lambda self: self.open)
     @rule(which=index)
     def pause_or_resume(self, which):
-        sequence = list(self.open)[which % len(self.open)]
-        sequence.paused = not sequence.paused
+        if (sequence := pick(self.open, which)) not in self.reads:
+            sequence.lifecycle.process(
+                Event.RESUME if sequence.state is State.PAUSED else Event.PAUSE
+            )
+
+    @precondition(lambda self: self.reads)
+    @rule(which=index, count=st.integers(1, 2))
+    def move_a_read_on(self, which, count):
+        read = self.reads[pick(self.reads, which)]
+        if not read.move_on(self.model, count):
+            self.end_read(read.sequence)
+
+    @precondition(lambda self: self.reads)
+    @rule(which=index, length=st.sampled_from([17, 33]), is_preempted=st.booleans())
+    def overtake_a_read(self, which, length, is_preempted):
+        """Another request computes the start of the same prompt, and the reply loses its seat."""
+        self.run(1)
+        sequence = pick(self.reads, which)
+        if self.reads[sequence].unread is None:
+            self.reads[sequence].move_on(self.model, 1)
+        stem, salt = sequence.tokens, sequence.lease._namespace
+        self.arrive(stem, min(length, len(stem)), 1, salt, 0, owner=3, restores=False)
+        self.run(8)
+        if is_preempted:
+            self.scheduler._preempt(sequence)
+        elif sequence.is_seated:
+            sequence.lifecycle.process(Event.LOSE_SEAT)
+        self.run(1)
 
     @precondition(lambda self: self.plan is None)
     @rule()
     def begin_step(self):
         self.plan = self.scheduler.plan(self.now)
         if self.plan is None:
-            assert not any(sequence.wants_to_run for sequence in self.open)
+            states = {sequence.state for sequence in self.open}
+            assert State.RUNNING not in states
+            assert State.RESTORING in states or not any(each.seeks_seat for each in self.open)
             return
         holders = Counter(block for each in self.open for block in each.lease.blocks)
         published = {node.block for node in self.cache._nodes.values()}
         assert self.plan.sequences
         for sequence, span in zip(self.plan.sequences, self.plan.step.spans, strict=True):
-            assert sequence.wants_to_run
+            assert sequence.state is State.RUNNING
             for block in span.blocks[span.start // BLOCK_TOKENS :]:
                 assert holders[block] == 1
                 assert block not in published
@@ -89,20 +156,23 @@ class Machine(RuleBasedStateMachine):
     @rule(fails=st.sampled_from([False] * 7 + [True]))
     def end_step(self, fails):
         plan, self.plan = self.plan, None
-        plan.step.left[:] = bytes(fails or sequence.left for sequence in plan.sequences)
-        draws = self.model.run(plan.step)
+        plan.step.left[:] = bytes(fails or each.state is State.LEFT for each in plan.sequences)
+        results = self.model.run(plan.step)
         if fails:
-            for sequence in plan.sequences:
-                sequence.left = True
+            self.scheduler.fail(plan, "it raised")
         else:
-            self.scheduler.commit(plan, draws, 0.01)
+            self.scheduler.commit(plan, results, 0.01)
+        assert len(plan.sequences) == 1 or all(
+            each.state is not State.FAILED for each in plan.sequences
+        )
         self.release_leavers()
 
     @rule(count=st.integers(1, 25))
     def run(self, count):
+        if self.plan is not None:
+            self.end_step(fails=False)
         for _ in range(count):
-            if self.plan is None:
-                self.begin_step()
+            self.begin_step()
             if self.plan is not None:
                 self.end_step(fails=False)
 
@@ -115,11 +185,22 @@ class Machine(RuleBasedStateMachine):
     def clear(self):
         self.cache.clear()
 
+    def end_read(self, sequence):
+        del self.reads[sequence]
+        sequence.lifecycle.process(Event.END_RESTORING)
+
+    def end(self, sequence):
+        self.reads.pop(sequence, None)
+        sequence.lifecycle.process(Event.LEAVE)
+        if not (self.plan and sequence in self.plan.sequences):
+            self.open.pop(sequence).close()
+        self.release_leavers()
+
     def release_leavers(self):
         for sequence in list(self.open):
-            if sequence.left and not (self.plan and sequence in self.plan.sequences):
+            is_gone = sequence.state in (State.LEFT, State.FAILED)
+            if is_gone and not (self.plan and sequence in self.plan.sequences):
                 self.open.pop(sequence).close()
-                sequence.lease.empty(self.now)
         self.model.trim(self.pool.mark_trimmed(self.pool.total))  # Poisons what is free.
 
     @invariant()
@@ -141,8 +222,13 @@ class Machine(RuleBasedStateMachine):
             assert (node in self.cache._idle) == (node.holders == 0)
 
     @invariant()
+    def every_published_block_holds_its_own_tokens(self):
+        for node in self.cache.nodes():
+            assert self.model.blocks[node.block].tobytes() == node.key[1]
+
+    @invariant()
     def every_reply_is_what_it_would_be_alone(self):
-        assert sum(sequence.seated for sequence in self.open) <= self.max_running
+        assert sum(sequence.is_seated for sequence in self.open) <= self.max_running
         for sequence in self.open:
             prompt = sequence.tokens[: sequence.num_prompt_tokens]
             reply = list(sequence.tokens[len(prompt) :])
@@ -154,14 +240,18 @@ class Machine(RuleBasedStateMachine):
         """Whatever has happened, everyone who stays finishes, and then nothing is leased."""
         if not hasattr(self, "open"):
             return
+        for read in list(self.reads.values()):
+            while read.unread is not None and read.move_on(self.model, 1):
+                self.every_published_block_holds_its_own_tokens()
+            self.end_read(read.sequence)
         for sequence in self.open:
-            sequence.paused = False
+            if sequence.state is State.PAUSED:
+                sequence.lifecycle.process(Event.RESUME)
         self.run(count=80 * len(self.open) + 1)
         self.every_reply_is_what_it_would_be_alone()
-        for sequence in self.open:
+        for sequence in list(self.open):
             assert sequence.finish_reason == "length"
-            sequence.left = True
-        self.release_leavers()
+            self.end(sequence)
         self.wait(TTL)
         assert self.pool.num_free == self.pool.total
 

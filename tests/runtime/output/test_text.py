@@ -79,6 +79,23 @@ async def test_a_continuation_takes_no_other_sampling(autojump_clock):
             await runtime.generate(await runtime.prepare([97]), temperature=0)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "options", "param"),
+    [([97], {"logit_bias": {50386: 5}}, "logit_bias"), ([50386, *[97] * 8], {}, "prompt")],
+)
+async def test_a_continuation_from_a_larger_vocabulary_is_refused(
+    monkeypatch, prompt, options, param
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("tests.fakes.FakeTokenizer.vocab_size", 60_000)
+        async with open_fake_runtime() as larger:
+            point = await larger.prepare(prompt, **options)
+    async with open_fake_runtime() as runtime:
+        with pytest.raises(triolet.InvalidRequestError, match="50386") as caught:
+            await runtime.generate(point)
+    assert caught.value.param == param
+
+
 async def test_a_misspelt_option_is_not_ignored(autojump_clock):
     async with open_fake_runtime() as runtime:
         with pytest.raises(TypeError, match="max_token'"):

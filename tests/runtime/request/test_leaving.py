@@ -11,7 +11,7 @@ import trio.testing
 
 import triolet
 from tests.fakes import FakeModel, FakeWorker, expected_tokens, open_fake_runtime
-from triolet._protocol import Sampling
+from triolet._protocol import BrokenModelError, Sampling
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._request._request import Request
 
@@ -235,20 +235,41 @@ async def test_closing_the_runtime_stops_the_model_and_ends_open_streams(autojum
         await runtime.generate(PROMPT)
 
 
-async def test_a_failed_step_fails_only_the_requests_in_it(autojump_clock):
+@pytest.mark.parametrize("max_running", [1, 2], ids=["alone", "in company"])
+@pytest.mark.parametrize("cause", ["no room for this step", "NaN"])
+async def test_a_bad_span_fails_only_its_own_request(autojump_clock, max_running, cause):
     worker = FakeWorker(FakeModel())
-    worker.fails = lambda step: any(span.tokens[0] == 120 for span in step.spans)
+    if cause == "NaN":
+        worker.model.nan_token = 120
+    else:
+        worker.fails = lambda step: any(span.tokens[0] == 120 for span in step.spans)
 
     async def doomed(runtime):
-        with pytest.raises(triolet.GenerationError, match="no room for this step"):
+        await trio.sleep(0.009)
+        with pytest.raises(triolet.GenerationError, match=cause):
             await runtime.generate([120])
 
-    async with open_fake_runtime(worker, max_running=1) as runtime, trio.open_nursery() as nursery:
+    async with (
+        open_fake_runtime(worker, max_running=max_running) as runtime,
+        trio.open_nursery() as nursery,
+    ):
         nursery.start_soon(doomed, runtime)
-        await trio.testing.wait_all_tasks_blocked()
-        reply = await runtime.generate(PROMPT, max_tokens=9, temperature=0)
-    assert list(reply.token_ids) == expected_tokens(PROMPT, 9, GREEDY)
+        reply = await runtime.generate(PROMPT, max_tokens=40, temperature=0)
+    assert list(reply.token_ids) == expected_tokens(PROMPT, 40, GREEDY)
     assert runtime.statistics().requests.failed == 1
+    assert max(map(len, worker.steps)) == max_running
+
+
+async def test_a_model_that_is_broken_for_good_ends_the_runtime(autojump_clock):
+    def poisoned(step):
+        raise BrokenModelError("the device is lost")
+
+    worker = FakeWorker()
+    worker.fails = poisoned
+    with pytest.raises(BrokenModelError):
+        async with open_fake_runtime(worker) as runtime:
+            await runtime.generate(PROMPT)
+    assert not runtime.accepting
 
 
 async def test_the_lease_does_not_depend_on_the_caller_waking(autojump_clock):

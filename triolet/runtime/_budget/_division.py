@@ -38,7 +38,7 @@ def too_small(budget: int, needed: int) -> StartupError:
 
 
 @attrs.frozen(kw_only=True)
-class Division:
+class BudgetDivision:
     """Where the budget goes."""
 
     budget: int
@@ -66,7 +66,7 @@ def divide(
     device_blocks: int | None,
     max_context: int,
     max_requests: int,
-) -> Division:
+) -> BudgetDivision:
     """Give buffers what a full queue needs, up to a third of what is spare, and the pool the rest.
 
     Args:
@@ -80,7 +80,7 @@ def divide(
     buffers = min(wanted, MIN_BUFFER_BYTES + (budget - needed) // 3)
     headroom = headroom_bytes(max_context)
     num_blocks = (budget - resident - headroom - buffers) // block_cost
-    return Division(
+    return BudgetDivision(
         budget=budget,
         resident=resident,
         headroom=headroom,

@@ -1,60 +1,29 @@
-"""Who holds each KV block. Trio thread only; no tensors, clocks or awaits.
+"""The prefix cache, which keeps full blocks for later prompts that begin with the same tokens.
 
-A block is in exactly one state:
+It runs on the Trio thread, and has no tensors, clocks or awaits. A block is in exactly one state:
 
-* free: in the `BlockPool`;
-* leased: in at least one `Lease`, privately or through a node of the `PrefixCache`;
-* cached: in a node that no lease holds.
+* free, in the `BlockPool`;
+* leased, by at least one `Lease`, privately or through a node of the `PrefixCache`;
+* cached, in a node that no lease holds.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import attrs
 
-from triolet._protocol import BLOCK_TOKENS, Ids
+from triolet.runtime._cache._pool import BlockPool
 from triolet.runtime._observe._statistics import BlockStatistics
-
-
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_TOKENS)
 
 
 def chain(digest: bytes, tokens: bytes) -> bytes:
     """A block's name outside this process, from its parent's or from the namespace."""
     return hashlib.sha256(digest + tokens).digest()
-
-
-class BlockPool:
-    """The free blocks. Those that are still resident go out first, so the pool stays compact."""
-
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self._resident = array("i")
-        self._trimmed = array("i", reversed(range(total)))
-
-    @property
-    def num_free(self) -> int:
-        return len(self._resident) + len(self._trimmed)
-
-    def take(self) -> int:
-        return (self._resident or self._trimmed).pop()
-
-    def give(self, block: int) -> None:
-        self._resident.append(block)
-
-    def mark_trimmed(self, most: int) -> Ids:
-        """Pick free, resident blocks, whose memory the caller must return before any `take`."""
-        blocks = self._resident[:most]
-        del self._resident[:most]
-        self._trimmed += blocks
-        return blocks
 
 
 Parent: TypeAlias = "Node | bytes"  # The block before, or for a first block the namespace.
@@ -128,7 +97,7 @@ class PrefixCache:
         node = self.hold(parent, tokens)
         if node is None:
             depth = 0 if isinstance(parent, bytes) else parent.depth + 1
-            node = Node((parent, tokens), block, chain(_digest(parent), tokens), depth)
+            node = Node((parent, tokens), block, chain(digest_of(parent), tokens), depth)
             if isinstance(parent, bytes) or self._is_listed(parent):
                 self._nodes[node.key] = node
                 self._note_use(node, is_new=True)
@@ -191,73 +160,5 @@ class PrefixCache:
         self.pool.give(node.block)
 
 
-def _digest(parent: Parent) -> bytes:
+def digest_of(parent: Parent) -> bytes:
     return parent if isinstance(parent, bytes) else parent.digest
-
-
-class Lease:
-    """One sequence's blocks: first those that it shares through the cache, then its own."""
-
-    def __init__(self, cache: PrefixCache, namespace: bytes) -> None:
-        self.blocks = array("i")
-        self.times_emptied = 0
-        self._cache = cache
-        self._namespace = namespace
-        self._shared: list[Node] = []
-
-    @property
-    def shared(self) -> list[Node]:
-        return self._shared
-
-    def adopt(self, tokens: Ids) -> int:
-        """Take up the cached blocks that continue *tokens*; return how many tokens are shared.
-
-        One token is always left to compute, since a draw needs its logits.
-        """
-        while (len(self._shared) + 1) * BLOCK_TOKENS < len(tokens):
-            node = self._cache.hold(*self._next_key(tokens))
-            if node is None:
-                break
-            self._share(node)
-        return len(self._shared) * BLOCK_TOKENS
-
-    def next_digests(self, tokens: Ids) -> Iterator[bytes]:
-        """Those of the blocks that `adopt` would take up next, if the cache had them."""
-        digest = _digest(self._next_key(tokens)[0])
-        starts = range(len(self._shared) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS)
-        return (digest := chain(digest, tokens[i : i + BLOCK_TOKENS].tobytes()) for i in starts)
-
-    def publish(self, tokens: Ids, num_computed: int) -> None:
-        for index in range(len(self._shared), num_computed // BLOCK_TOKENS):
-            self._share(self._cache.publish(*self._next_key(tokens), self.blocks[index]))
-
-    def grow(self, num_tokens: int) -> bool:
-        """Make room for *num_tokens* in all, or change nothing and return False."""
-        num_missing = blocks_for(num_tokens) - len(self.blocks)
-        if num_missing > self._cache.num_available:
-            return False
-        for _ in range(num_missing):
-            self.blocks.append(self._cache.allocate())
-        return True
-
-    def empty(self, now: float) -> None:
-        for block in self.blocks[len(self._shared) :]:
-            self._cache.pool.give(block)
-        del self.blocks[:]
-        self.times_emptied += 1
-        while self._shared:
-            self._cache.release(self._shared.pop(), now)
-
-    def _next_key(self, tokens: Ids) -> tuple[Parent, bytes]:
-        start = len(self._shared) * BLOCK_TOKENS
-        parent = self._shared[-1] if self._shared else self._namespace
-        return parent, tokens[start : start + BLOCK_TOKENS].tobytes()
-
-    def _share(self, node: Node) -> None:
-        index = len(self._shared)
-        self._shared.append(node)
-        if index == len(self.blocks):
-            self.blocks.append(node.block)
-        elif self.blocks[index] != node.block:
-            self._cache.pool.give(self.blocks[index])
-            self.blocks[index] = node.block

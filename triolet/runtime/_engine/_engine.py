@@ -13,6 +13,7 @@ import trio
 from triolet._protocol import BrokenModelError
 from triolet.runtime._engine._scheduler import Plan, Scheduler
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._states import Event
 from triolet.runtime._engine._worker import Worker
 
 logger = logging.getLogger("triolet")
@@ -22,10 +23,13 @@ TRIM_BLOCKS = 32  # At a time, since a new request waits for the call in progres
 
 
 class Engine:
+    """Runs the scheduler's plans on the worker, and tells each reply when its step is over."""
+
     def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
         self.scheduler = scheduler
         self.worker = worker
         self._listeners: dict[Sequence, Callable[[], None]] = {}
+        self._seat_waiters: dict[Sequence, trio.Event] = {}
         self._plan: Plan | None = None  # The step that is running.
         self._step_over = trio.Event()
         self._wakeup = trio.Event()
@@ -33,11 +37,11 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return any(not sequence.paused for sequence in self._listeners)
+        return any(each.is_seated or each.seeks_seat for each in self._listeners)
 
     @asynccontextmanager
     async def compute(self, sequence: Sequence, on_step: Callable[[], None]) -> AsyncIterator[None]:
-        """Advance *sequence* while the block is open, and call *on_step* after each of its steps.
+        """Advance *sequence* inside the ``async with``, and call *on_step* after each step.
 
         Cancellation:
             Leaving raises the sequence's flag and waits, shielded, until no step uses its blocks.
@@ -49,12 +53,21 @@ class Engine:
                 yield
             finally:
                 del self._listeners[sequence]
-                sequence.left = True
+                sequence.lifecycle.process(Event.LEAVE)
                 if self._plan is not None and sequence in self._plan.sequences:
                     self._plan.step.left[self._plan.sequences.index(sequence)] = 1
                     with trio.CancelScope(shield=True):
                         await self._step_over.wait()
                 self.wake()
+
+    async def wait_for_seat(self, sequence: Sequence) -> None:
+        """Return once a plan has given *sequence* a seat, which a later plan may take again."""
+        if not sequence.is_seated:
+            self._seat_waiters[sequence] = seated = trio.Event()
+            try:
+                await seated.wait()
+            finally:
+                del self._seat_waiters[sequence]
 
     def wake(self) -> None:
         """Plan again: a sequence can run, or blocks have been freed."""
@@ -64,6 +77,9 @@ class Engine:
     async def run(self) -> NoReturn:
         while True:
             self._plan = self.scheduler.plan(trio.current_time())
+            for sequence, seated in self._seat_waiters.items():
+                if sequence.is_seated:
+                    seated.set()
             if self._plan is None:
                 await self._rest()  # No checkpoint since plan(), so no wake-up is lost.
                 continue
@@ -81,9 +97,8 @@ class Engine:
         except BrokenModelError:
             raise
         except Exception as error:
-            logger.exception("a step failed, and with it %d request(s)", len(plan.sequences))
-            for sequence in plan.sequences:
-                sequence.failure = f"{type(error).__name__}: {error}"
+            logger.exception("a step of %d span(s) failed", len(plan.sequences))
+            self.scheduler.fail(plan, f"{type(error).__name__}: {error}")
         else:
             self.scheduler.commit(plan, results, trio.current_time() - started)
         for sequence in plan.sequences:

@@ -25,6 +25,7 @@ from triolet._protocol import Grammar, Ids, Model, ScoreRequest, Span, SpanResul
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._pacer import Pacer
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._states import Event, State
 from triolet.runtime._observe._statistics import TokenStatistics
 
 # A step this small mostly waits for the weights to arrive, so more rows cost it little. In a
@@ -34,6 +35,8 @@ MAX_SPECULATIVE_ROWS = 12
 
 @attrs.frozen(eq=False)
 class Plan:
+    """A step, with what the scheduler must remember about it until it is committed."""
+
     sequences: tuple[Sequence, ...]  # One for each of the step's spans.
     step: Step
     grammars: Mapping[int, Grammar]  # By index, for the spans that still need their masks.
@@ -41,11 +44,12 @@ class Plan:
 
 
 class Scheduler:
-    """Invariants (property tests check them after every operation):
+    """Shares the seats, the blocks and the time of each step among the sequences.
 
-    1. At most ``max_running`` sequences are seated.
-    2. No two spans of a step write to one block, and none writes to a shared block.
-    3. Until `commit`, a step has changed no sequence's tokens and published nothing.
+    Invariants (property tests check them after every operation):
+        1. At most ``max_running`` sequences are seated.
+        2. No two spans of a step write to one block, and none writes to a shared block.
+        3. Until `commit`, a step has changed no sequence's tokens and published nothing.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Scheduler:
         )
         self._pacer = Pacer(model.attention_break_even)
         self._sequences: dict[Sequence, None] = {}  # Oldest first.
+        self._suspects: set[Sequence] = set()  # Those of a failed step, not yet tried alone.
         self._num_steps = 0
         self._counts = dict.fromkeys(attrs.fields_dict(TokenStatistics), 0)
 
@@ -71,53 +76,63 @@ class Scheduler:
             yield
         finally:
             del self._sequences[sequence]
-            sequence.seated = False
+            self._suspects.discard(sequence)
 
     def plan(self, now: float) -> Plan | None:
         self.cache.expire(now)
-        for sequence in self._sequences:
-            sequence.seated = sequence.seated and sequence.wants_to_run
-        self._grow_seated(now)
-        seated = [sequence for sequence in self._fill_seats(now) if not sequence.is_restoring]
-        if not seated:
+        self._grow_seated()
+        running = [each for each in self._fill_seats(now) if each.state is State.RUNNING]
+        if not running:
             return None
+        if suspect := next((each for each in running if each in self._suspects), None):
+            self._suspects.remove(suspect)
+            running = [suspect]
         self._num_steps += 1
-        return self._share_step(seated)
+        return self._share_step(running)
 
     def commit(
         self, plan: Plan, results: collections.abc.Sequence[SpanResult], seconds: float
     ) -> None:
         for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
-            if not sequence.left:  # Or the model may have skipped some of its layers.
+            if (
+                sequence.state is not State.LEFT
+            ):  # Or the model may have skipped some of its layers.
                 self._advance(sequence, span, result)
         if plan.is_full and not any(plan.step.left):
             self._pacer.observe(sum(map(self._work, plan.step.spans)), seconds)
 
+    def fail(self, plan: Plan, cause: str) -> None:
+        """Take note of a step that raised. If it had several spans, each is next tried alone."""
+        if len(plan.sequences) > 1:
+            self._suspects.update(plan.sequences)
+        else:
+            self.commit(attrs.evolve(plan, is_full=False), [SpanResult(error=cause)], 0)
+
     def token_statistics(self) -> TokenStatistics:
         return TokenStatistics(**self._counts)
 
-    def _grow_seated(self, now: float) -> None:
+    def _grow_seated(self) -> None:
         for sequence in self._sequences:
-            while sequence.seated and not sequence.lease.grow(len(sequence.tokens)):
-                youngest = next(other for other in reversed(self._sequences) if other.seated)
-                self._preempt(self._unseated_holder(besides=sequence) or youngest, now)
+            while sequence.is_seated and not sequence.lease.grow(len(sequence.tokens)):
+                youngest = next(other for other in reversed(self._sequences) if other.is_seated)
+                self._preempt(self._unseated_holder(besides=sequence) or youngest)
 
     def _fill_seats(self, now: float) -> list[Sequence]:
-        seated = [sequence for sequence in self._sequences if sequence.seated]
-        waiting = [each for each in self._sequences if each.wants_to_run and not each.seated]
+        seated = [sequence for sequence in self._sequences if sequence.is_seated]
+        waiting = [sequence for sequence in self._sequences if sequence.seeks_seat]
         if not waiting:
             return seated
         seats = Counter(sequence.owner for sequence in seated)
         for is_extra in (False, True):
             for sequence in waiting:
-                if sequence.seated or (seats[sequence.owner] and not is_extra):
+                if sequence.is_seated or (seats[sequence.owner] and not is_extra):
                     continue
                 if len(seated) == self._max_running:
                     [(owner, count)] = seats.most_common(1)
                     if is_extra or count == 1:
                         return seated
                     seated.remove(extra := next(s for s in reversed(seated) if s.owner == owner))
-                    extra.seated = False
+                    extra.lifecycle.process(Event.LOSE_SEAT)
                     seats[owner] -= 1
                 if not self._seat(sequence, now):
                     return seated  # Letting smaller ones pass could starve it.
@@ -129,12 +144,10 @@ class Scheduler:
         num_shared = sequence.adopt_prefix()
         while not sequence.lease.grow(len(sequence.tokens)):
             victim = self._unseated_holder(besides=sequence)
-            self._preempt(victim or sequence, now)
+            self._preempt(victim or sequence)
             if victim is None:
                 return False
-        sequence.seated = True
-        if sequence.on_seated is not None:
-            sequence.on_seated()
+        sequence.lifecycle.process(Event.GET_SEAT)
         self._skip_to(sequence, num_shared)
         if sequence.first_seated_at is None:
             sequence.first_seated_at = now
@@ -145,14 +158,15 @@ class Scheduler:
         holders = [
             other
             for other in reversed(self._sequences)
-            if other.lease.blocks and not other.seated and other is not besides
+            if other.lease.blocks and not other.is_seated and other is not besides
         ]
-        return min(holders, key=lambda other: other.wants_to_run, default=None)
+        return min(holders, key=lambda other: other.seeks_seat, default=None)
 
-    def _preempt(self, sequence: Sequence, now: float) -> None:
-        sequence.lease.empty(now)
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.lease.empty()
         sequence.num_computed = 0
-        sequence.seated = False
+        if sequence.is_seated:
+            sequence.lifecycle.process(Event.LOSE_SEAT)
 
     def _skip_to(self, sequence: Sequence, num_shared: int) -> None:
         num_new = max(0, min(num_shared, sequence.num_prompt_tokens) - sequence.num_reached)
@@ -223,16 +237,17 @@ class Scheduler:
     def _advance(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         num_before = len(sequence.tokens)
         draft = span.tokens[num_before:]
-        for index, token in enumerate(
-            result.tokens[len(span.scoring.known) if span.scoring else 0 :]
-        ):
-            is_kept = sequence.append(token) and not sequence.finish_reason
+        num_known = len(span.scoring.known) if span.scoring else 0
+        for index, token in enumerate(result.tokens[num_known:]):
+            if ending := sequence.append(token):
+                sequence.lifecycle.process(ending)
             # A later draw counts only if it followed what really is the text.
-            if not is_kept or index == len(draft) or token != draft[index]:
+            if ending or index == len(draft) or token != draft[index]:
                 break
         else:
             if result.error is not None:  # The draw that failed is one that the reply needs.
                 sequence.failure = result.error
+                sequence.lifecycle.process(Event.FAIL)
                 return
         if sequence.scores is not None:
             sequence.scores.extend(result.scores[: len(sequence.tokens) - sequence.scores.end])

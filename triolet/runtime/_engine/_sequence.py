@@ -1,30 +1,32 @@
-"""A request as the scheduler sees it."""
+"""One reply as the scheduler sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import attrs
 
 from triolet._protocol import Grammar, Ids, Sampling
-from triolet.runtime._cache._trie import Lease
+from triolet.runtime._cache._lease import Lease
 from triolet.runtime._engine._drafts import Drafter
+from triolet.runtime._engine._states import SEATED, SEEKING_SEAT, Event, Lifecycle, State
 from triolet.runtime._output._scores import ScoreTable
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
+_FINISH_REASONS: dict[State, FinishReason] = {State.STOPPED: "stop", State.FULL: "length"}
+
 
 @attrs.define(eq=False, kw_only=True)
 class Sequence:
-    """Tokens, and how far the model has got with them.
+    """Holds the tokens of a prompt and its reply, and how far the model has got with them.
 
     Invariants:
         1. The lease has the keys and values of ``tokens[:num_computed]``.
-        2. ``num_computed < len(tokens)``: prefill and decode both compute what is missing.
+        2. ``num_computed < len(tokens)``, so prefill and decode both compute what is missing.
     """
 
-    # The same for all the replies of one request.
+    # Identifies the request, so that seats are shared fairly when one has several replies.
     owner: int = attrs.field(default=attrs.Factory(id, takes_self=True))
     tokens: Ids
     num_prompt_tokens: int
@@ -33,34 +35,39 @@ class Sequence:
     sampling: Sampling
     lease: Lease
     scores: ScoreTable | None = None
+    lifecycle: Lifecycle = attrs.field(factory=Lifecycle)
 
-    # Set by the request's tasks.
-    paused: bool = False
-    left: bool = False
-    is_restoring: bool = False  # It gets a seat and blocks, for a lower tier to fill, but no step.
-    on_seated: Callable[[], None] | None = None
+    # The generation task sets this, and only while no step can include the sequence.
     grammar: Grammar | None = None
 
-    # Set by the scheduler.
-    seated: bool = False
+    # The scheduler alone sets these.
     first_seated_at: float | None = None
     num_computed: int = 0
     num_cached: int = 0  # Prompt tokens that it never had to compute.
     num_reached: int = 0  # The most that `num_computed` has been, preemptions aside.
     last_step: int = 0
     drafter: Drafter = attrs.field(factory=Drafter)
-    finish_reason: FinishReason | None = None
-    failure: str | None = None
-    is_stuck: bool = False  # Its grammar has an error. The generation task may bring another.
+    failure: str = ""  # The cause, once the state is FAILED.
+
+    @property
+    def state(self) -> State:
+        return self.lifecycle.state
+
+    @property
+    def is_seated(self) -> bool:
+        return self.lifecycle.state in SEATED
+
+    @property
+    def seeks_seat(self) -> bool:
+        return self.lifecycle.state in SEEKING_SEAT
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return _FINISH_REASONS.get(self.lifecycle.state)
 
     @property
     def num_missing(self) -> int:
         return len(self.tokens) - self.num_computed
-
-    @property
-    def wants_to_run(self) -> bool:
-        is_over = self.left or self.finish_reason or self.failure
-        return not (is_over or self.paused or self.is_stuck)
 
     def reusable_tokens(self) -> Ids:
         """The cache has no logits, so it is no use for tokens that are still to be scored."""
@@ -69,17 +76,13 @@ class Sequence:
     def adopt_prefix(self) -> int:
         return self.lease.adopt(self.reusable_tokens())
 
-    def append(self, token: int) -> bool:
-        """Add a drawn token, unless the reply has no room or the grammar has failed."""
-        if len(self.tokens) < self.max_length:
-            if self.grammar is not None and not self.grammar.accept(token):
-                self.is_stuck = True
-                return False
-            self.tokens.append(token)
-            if token in self.end_tokens or (self.grammar is not None and self.grammar.is_complete):
-                self.finish_reason = "stop"
-            elif len(self.tokens) == self.max_length:
-                self.finish_reason = "length"
-            return True
-        self.finish_reason = "length"
-        return False
+    def append(self, token: int) -> Event | None:
+        """Add a drawn token if it may follow. If no more can follow, return the event for that."""
+        if len(self.tokens) == self.max_length:
+            return Event.REACH_LIMIT
+        if self.grammar is not None and not self.grammar.accept(token):
+            return Event.GRAMMAR_FAILS
+        self.tokens.append(token)
+        if token in self.end_tokens or (self.grammar is not None and self.grammar.is_complete):
+            return Event.STOP
+        return Event.REACH_LIMIT if len(self.tokens) == self.max_length else None

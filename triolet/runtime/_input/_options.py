@@ -57,7 +57,7 @@ class Options(TypedDict, total=False):
 
 
 @attrs.frozen(kw_only=True)
-class Terms:
+class StreamOptions:
     """The options that concern one stream, and not its text."""
 
     request_id: str
@@ -66,7 +66,7 @@ class Terms:
 
 
 @attrs.frozen(kw_only=True)
-class Recipe:
+class ReplyOptions:
     """The options that, with the prompt, settle the text."""
 
     sampling: Sampling
@@ -101,7 +101,7 @@ def take_timeout(options: dict[str, Any], name: str, default: float) -> float:
     return seconds
 
 
-def make_recipe(options: Mapping[str, Any], vocab_size: int) -> Recipe:
+def read_reply_options(options: Mapping[str, Any], vocab_size: int) -> ReplyOptions:
     def count(name: str, low: int, high: float = math.inf) -> int | None:
         return check_integer(name, options[name], low, high) if name in options else None
 
@@ -109,7 +109,7 @@ def make_recipe(options: Mapping[str, Any], vocab_size: int) -> Recipe:
     scores_prompt = check_switch("prompt_logprobs", options.get("prompt_logprobs", False))
     num_top_logprobs = count("logprobs", 0, MAX_TOP_LOGPROBS)
     tools = read_tool_use(options)
-    return Recipe(
+    return ReplyOptions(
         sampling=read_sampling(options, vocab_size),
         max_tokens=count("max_tokens", 0),
         stop=_stop_strings(options.get("stop", ())),

@@ -14,8 +14,8 @@ from triolet._errors import InvalidRequestError, RequestTooLargeError
 from triolet._protocol import THOUGHT_OPENER, Ids, Message, Tokenizer
 from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES, Reservation
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat
-from triolet.runtime._input._options import MAX_CHOICES, Recipe, make_recipe
-from triolet.runtime._request._values import Continuation, Start
+from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
+from triolet.runtime._request._values import Continuation, TokenizedPrompt
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
@@ -45,12 +45,9 @@ class PromptReader:
         if isinstance(prompt, Continuation):
             for name in options:
                 raise InvalidRequestError(f"a continuation already settles {name}", name)
-            for start in prompt._starts:  # It may be another runtime's.
-                self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
-            reservation.resize(self._size(prompt._starts, prompt._recipe))
-            return prompt
+            return self._adopt(prompt, reservation)
 
-        recipe = make_recipe({**self._defaults, **options}, self._tokenizer.vocab_size)
+        recipe = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
         is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
         prompts = cast(Sequence[OnePrompt], prompt if is_several else [prompt])
         if (count := len(prompts) * recipe.num_choices) > MAX_CHOICES:
@@ -81,7 +78,16 @@ class PromptReader:
         tokens = self._ids("tokens", check_list("tokens", listed, self.capacity + BEYOND_CONTEXT))
         return b"".join(map(self._tokenizer.spell, tokens)).decode(errors="replace")
 
-    async def _start(self, prompt: object, options: Mapping[str, Any]) -> Start:
+    def _adopt(self, point: Continuation, reservation: Reservation) -> Continuation:
+        """Check all that depends on the model, since a continuation may be another runtime's."""
+        for start in point._starts:
+            self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
+        self._ids("logit_bias", point._recipe.sampling.bias_arrays[0])
+        reservation.check_possible(size := self._size(point._starts, point._recipe), "prompt")
+        reservation.resize(size)
+        return point
+
+    async def _start(self, prompt: object, options: Mapping[str, Any]) -> TokenizedPrompt:
         if not (isinstance(prompt, str) or _is_list(prompt)):
             message = f"the prompt must be text, token ids or messages, not {describe(prompt)}"
             raise InvalidRequestError(message, "prompt")
@@ -97,7 +103,7 @@ class PromptReader:
         )
         ids = self._ids("prompt", tokens or ())
         ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
-        return Start(
+        return TokenizedPrompt(
             ids.tobytes(),
             len(ids),
             is_chat=is_chat,
@@ -128,7 +134,7 @@ class PromptReader:
         what = f"a token id in {name}"
         return array("i", (check_integer(name, token, 0, last, what=what) for token in ids))
 
-    def _size(self, starts: Sequence[Start], recipe: Recipe) -> int:
+    def _size(self, starts: Sequence[TokenizedPrompt], recipe: ReplyOptions) -> int:
         num_new = self.capacity if recipe.max_tokens is None else recipe.max_tokens
         num_tokens = sum(min(start.num_prompt_tokens + num_new, self.capacity) for start in starts)
         score_bytes = 0 if recipe.num_top_logprobs is None else 9 * (1 + recipe.num_top_logprobs)

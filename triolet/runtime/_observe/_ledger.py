@@ -40,8 +40,8 @@ class Ledger:
         return sum(number for (kind, _), number in self.outcomes.items() if kind == outcome)
 
     @contextmanager
-    def open(self, request_id: str) -> Iterator[Entry]:
-        entry = Entry(self, request_id, trio.current_time())
+    def open(self, request_id: str) -> Iterator[LedgerEntry]:
+        entry = LedgerEntry(self, request_id, trio.current_time())
         try:
             yield entry
         except BaseException as error:
@@ -51,7 +51,7 @@ class Ledger:
 
 
 @attrs.define(eq=False)
-class Entry:
+class LedgerEntry:
     _ledger: Ledger
     _request_id: str
     _arrived_at: float

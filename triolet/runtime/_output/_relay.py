@@ -6,19 +6,19 @@ from collections.abc import Sequence as SequenceOf
 
 from triolet._protocol import Tokenizer
 from triolet.runtime._engine._sequence import FinishReason, Sequence
-from triolet.runtime._input._options import Recipe
+from triolet.runtime._input._options import ReplyOptions
 from triolet.runtime._output._markup import MarkupParser, Parsed
 from triolet.runtime._output._scores import Logprob, Logprobs
 from triolet.runtime._output._text import TextDecoder
-from triolet.runtime._request._values import Chunk, Start
+from triolet.runtime._request._values import Chunk, TokenizedPrompt
 
 
 class Relay:
     def __init__(
         self,
         index: int,
-        start: Start,
-        recipe: Recipe,
+        start: TokenizedPrompt,
+        recipe: ReplyOptions,
         tokenizer: Tokenizer,
         sequence: Sequence,
         leader: Sequence,

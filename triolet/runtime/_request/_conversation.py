@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, Unpack
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Protocol, Unpack
 
 from triolet._checks import check_text
 from triolet._errors import ConversationBusyError, InvalidRequestError
@@ -15,15 +15,24 @@ from triolet.runtime._input._options import Options, given
 from triolet.runtime._request._stream import Stream
 from triolet.runtime._request._values import Choice
 
-if TYPE_CHECKING:
-    from triolet.runtime._runtime import Runtime
+
+class _StreamSource(Protocol):
+    """The one method of a runtime that a conversation uses."""
+
+    def stream(
+        self, prompt: Sequence[Message], **options: Unpack[Options]
+    ) -> AbstractAsyncContextManager[Stream]: ...
 
 
 class Conversation:
     """Made by `Runtime.conversation`. Between turns it holds messages and nothing else."""
 
     def __init__(
-        self, runtime: Runtime, system: str | None, transcript: Sequence[Message], options: Options
+        self,
+        runtime: _StreamSource,
+        system: str | None,
+        transcript: Sequence[Message],
+        options: Options,
     ) -> None:
         given(options)
         self._runtime = runtime

@@ -22,17 +22,18 @@ from triolet._errors import (
 )
 from triolet._nurseries import forget_frames, unwrap_lone_exception
 from triolet._protocol import Tokenizer
-from triolet.runtime._cache._trie import Lease
+from triolet.runtime._cache._lease import Lease
 from triolet.runtime._cache.tiers._tiers import Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._states import NEEDING_GRAMMAR, Event, State
 from triolet.runtime._input._grammars import Grammars, GrammarSlot
-from triolet.runtime._input._options import Recipe, Terms
-from triolet.runtime._observe._ledger import Entry
+from triolet.runtime._input._options import ReplyOptions, StreamOptions
+from triolet.runtime._observe._ledger import LedgerEntry
 from triolet.runtime._output._relay import Relay
 from triolet.runtime._output._scores import ScoreTable
 from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Chunk, Continuation, Start
+from triolet.runtime._request._values import Chunk, Continuation, TokenizedPrompt
 
 CHANNEL_CHUNKS = 32  # How far generation may run ahead of the reader.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Between replies, so that seeds 1 and 2 share none of them.
@@ -61,8 +62,8 @@ class Request:
         tiers: Tiers,
         tokenizer: Tokenizer,
         grammars: Grammars,
-        terms: Terms,
-        entry: Entry,
+        terms: StreamOptions,
+        entry: LedgerEntry,
     ) -> None:
         self._engine = engine
         self._tiers = tiers
@@ -82,9 +83,9 @@ class Request:
         sequences = [branch.sequence for branch in self._branches]
         if self._entry.is_closed:
             return "ended"
-        if any(sequence.seated for sequence in sequences):
+        if any(sequence.is_seated for sequence in sequences):
             return "running"
-        is_waiting = not sequences or any(each.wants_to_run for each in sequences)
+        is_waiting = not sequences or any(each.seeks_seat for each in sequences)
         return "waiting" if is_waiting else "paused"
 
     def interrupt(self, error: TrioletError) -> None:
@@ -126,7 +127,12 @@ class Request:
                     nursery.cancel_scope.cancel()
 
     async def _add_branch(
-        self, start: Start, recipe: Recipe, number: int, capacity: int, held: ExitStack
+        self,
+        start: TokenizedPrompt,
+        recipe: ReplyOptions,
+        number: int,
+        capacity: int,
+        held: ExitStack,
     ) -> None:
         tokens, first = array("i", start.tokens), self._branches[-number] if number else None
         max_tokens = capacity if recipe.max_tokens is None else recipe.max_tokens
@@ -139,7 +145,7 @@ class Request:
             max_length=min(start.num_prompt_tokens + max_tokens, capacity),
             end_tokens=frozenset() if ignores_end else self._tokenizer.end_tokens,
             sampling=attrs.evolve(recipe.sampling, seed=seed),
-            lease=Lease(self._engine.scheduler.cache, recipe.namespace),
+            lease=Lease(self._engine.scheduler.cache, recipe.namespace, trio.current_time),
         )
         if recipe.num_top_logprobs is not None:
             scores_prompt = recipe.scores_prompt and first is None
@@ -161,15 +167,15 @@ class Request:
         try:
             if not branch.is_first:
                 await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
-            async with self._engine.compute(sequence, partial(self._on_step, branch)):
-                try:
-                    await self._tiers.restore(sequence)
-                    await self._see_through(branch)
-                except trio.Cancelled:
-                    cancelled_at = trio.current_time()
-                    raise
+            with sequence.lease:
+                async with self._engine.compute(sequence, partial(self._on_step, branch)):
+                    try:
+                        await self._tiers.restore(sequence)
+                        await self._see_through(branch)
+                    except trio.Cancelled:
+                        cancelled_at = trio.current_time()
+                        raise
         finally:
-            sequence.lease.empty(trio.current_time())
             sequence.grammar = None
             if cancelled_at is not None:
                 self._entry.released(trio.current_time() - cancelled_at)
@@ -180,7 +186,7 @@ class Request:
     async def _see_through(self, branch: _Branch) -> None:
         sequence = branch.sequence
         while not branch.is_over:
-            if sequence.is_stuck:
+            if sequence.state in NEEDING_GRAMMAR:
                 assert sequence.grammar is not None
                 fault = sequence.grammar.error, sequence.grammar.needs_more_states
                 sequence.grammar, reply = None, sequence.tokens[sequence.num_prompt_tokens :]
@@ -189,7 +195,7 @@ class Request:
                 except InvalidRequestError as error:
                     self.interrupt(error)
                     return
-                sequence.is_stuck = False
+                sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
                 self._engine.wake()
             else:
                 branch.changed = trio.Event()
@@ -203,7 +209,7 @@ class Request:
 
     def _on_step(self, branch: _Branch) -> None:
         sequence = branch.sequence
-        if sequence.failure:
+        if sequence.state is State.FAILED:
             self.interrupt(GenerationError(f"the model failed: {sequence.failure}"))
         elif len(sequence.tokens) > branch.length or sequence.finish_reason:
             branch.length = len(sequence.tokens)
@@ -212,7 +218,7 @@ class Request:
             branch.advanced.set()
         if sequence.finish_reason:
             self._end_generation(branch)
-        elif sequence.is_stuck:
+        elif sequence.state in NEEDING_GRAMMAR:
             branch.changed.set()
 
     async def _relay(self, branch: _Branch, send: trio.MemorySendChannel[Chunk]) -> None:
@@ -232,7 +238,7 @@ class Request:
     async def _wait_for_reader(
         self, sequence: Sequence, send: trio.MemorySendChannel[Chunk], chunk: Chunk
     ) -> None:
-        sequence.paused = True
+        sequence.lifecycle.process(Event.PAUSE)
         # Replies take turns at the channel, so each may wait for as many reads as there are.
         patience = self._terms.stall_timeout * (1 + send.statistics().tasks_waiting_send)
         with trio.move_on_after(patience) as waiting:
@@ -240,7 +246,7 @@ class Request:
         if waiting.cancelled_caught:
             self.interrupt(StalledError(f"the reader took nothing for {patience:g} s"))
             await trio.sleep_forever()
-        sequence.paused = False
+        sequence.lifecycle.process(Event.RESUME)
         self._engine.wake()
 
     def _interruption(self) -> TrioletError:

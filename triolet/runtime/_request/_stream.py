@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from triolet.runtime._engine._sequence import FinishReason
-from triolet.runtime._input._options import Recipe
+from triolet.runtime._input._options import ReplyOptions
 from triolet.runtime._output._relay import Relay
 from triolet.runtime._request._values import Choice, Chunk, Continuation, ToolCall, Usage
 
@@ -64,7 +64,7 @@ class Stream:
     def __init__(
         self,
         request_id: str,
-        recipe: Recipe,
+        recipe: ReplyOptions,
         relays: Sequence[Relay],
         chunks: trio.MemoryReceiveChannel[Chunk],
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from triolet.runtime._engine._sequence import FinishReason
-from triolet.runtime._input._options import Recipe
+from triolet.runtime._input._options import ReplyOptions
 from triolet.runtime._output._scores import Logprob
 
 
@@ -87,7 +87,7 @@ class Reply(Choice):
 
 
 @attrs.frozen
-class Start:
+class TokenizedPrompt:
     """A prompt, and whatever of its reply there is already."""
 
     tokens: bytes
@@ -104,8 +104,8 @@ class Continuation:
     It holds tokens and options, and nothing of the runtime's.
     """
 
-    _starts: tuple[Start, ...]
-    _recipe: Recipe
+    _starts: tuple[TokenizedPrompt, ...]
+    _recipe: ReplyOptions
 
     @property
     def size_bytes(self) -> int:

@@ -11,7 +11,7 @@ import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
+from tests.fakes import FakeModel, FakeWorker, expected_tokens, open_fake_runtime
 from tests.runtime.cache.tiers.parts import (
     IDENTITY,
     DictStore,
@@ -22,6 +22,7 @@ from tests.runtime.cache.tiers.parts import (
 )
 from tests.runtime.cache.tiers.test_format import documented
 from tests.runtime.request.test_leaving import CancelAtStep
+from triolet._protocol import Sampling
 from triolet.runtime._cache.tiers._format import Format
 from triolet.runtime._cache.tiers._tiers import NUM_LANES, Storage
 from triolet.runtime._request._request import Request
@@ -207,7 +208,7 @@ async def test_a_request_that_is_preempted_in_mid_read_reads_again(batch):
 
     def preempt():
         scheduler = runtime._engine.scheduler
-        scheduler._preempt(*scheduler._sequences, trio.current_time())
+        scheduler._preempt(*scheduler._sequences)
         runtime._engine.wake()
 
     store.before_get = lambda keys: next(calls) == batch and trio.from_thread.run_sync(preempt)
@@ -215,6 +216,27 @@ async def test_a_request_that_is_preempted_in_mid_read_reads_again(batch):
         assert await reused_blocks(runtime, prompt) == 6
         assert metric(runtime, "blocks_total", tier="near", event="hit") > 6
         await assert_balanced(runtime, [store])
+
+
+async def test_a_late_read_fills_the_positions_that_it_set_out_to_fill():
+    """Meanwhile its reply has lost its seat, and come back to find the prefix's start cached."""
+    store, prompts, late = DictStore(), [prompt_of(6, 0), prompt_of(6, 1)], []
+    released = threading.Event()
+    for prompt in prompts:
+        store.values |= documented("", prompt[:-1])
+    store.before_get = lambda keys: late.append(keys) or released.wait()
+    async with open_scripted([store], max_running=2) as runtime:
+        async with runtime.stream(prompts, max_tokens=8, temperature=0) as stream:
+            await until(lambda: len(late) == 2)
+            for prompt in prompts:  # Scoring a prompt computes it, and asks no tier.
+                await runtime.generate(prompt[:17], max_tokens=1, prompt_logprobs=True)
+            await trio.testing.wait_all_tasks_blocked()
+            released.set()
+            async for _ in stream:
+                pass
+        for prompt, choice in zip(prompts, stream.choices, strict=True):
+            assert list(choice.token_ids) == expected_tokens(prompt, 8, Sampling(temperature=0))
+            assert await reused_blocks(runtime, prompt) == 6
 
 
 async def test_a_write_that_hangs_holds_no_request_and_no_block():

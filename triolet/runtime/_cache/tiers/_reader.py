@@ -11,24 +11,27 @@ import attrs
 import trio
 
 from triolet._nurseries import unwrap_lone_exception
-from triolet._protocol import BLOCK_TOKENS, Ids
-from triolet.runtime._cache._trie import Lease
+from triolet._protocol import Ids
+from triolet.runtime._cache._lease import Claim, Lease
 from triolet.runtime._cache.tiers._format import Format
 from triolet.runtime._cache.tiers._tier import Tier
+from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._sequence import Sequence
-from triolet.runtime._engine._worker import Worker
 
 logger = logging.getLogger("triolet")
 
 SECONDS_PER_BLOCK = 0.005  # The time that a tier earns with each block, so a long read is not late.
 
-Run: TypeAlias = list[tuple[memoryview, int]]  # Blocks, each with the index of the tier it is from.
+FetchedRun: TypeAlias = list[tuple[memoryview, int]]
+"""Consecutive blocks, each with the index of the tier that it came from."""
 
 
 @attrs.define(eq=False)
 class Reader:
+    """Fills a reply's blocks from the tiers, nearest first."""
+
     _tiers: list[Tier]
-    _worker: Worker
+    _engine: Engine
     _form: Format
     _batch_blocks: int
     _lanes: trio.Semaphore  # Each is staging for two batches: one to fetch and one to copy in.
@@ -43,40 +46,33 @@ class Reader:
             fetched and not copied in is dropped.
         """
         lease, tokens = sequence.lease, sequence.reusable_tokens()
-        first = next(self._missing_keys(lease, tokens), None)
-        if first is None or not await self._any_has(first):  # So a miss waits for nothing else.
+        first = next(lease.claim(tokens)[1], None)
+        # A miss should not have to wait for a seat or a lane.
+        if first is None or not await self._any_has(self._form.key(first)):
             return
         while True:
-            while not sequence.seated:
-                seated = trio.Event()
-                sequence.on_seated = seated.set
-                await seated.wait()
+            await self._engine.wait_for_seat(sequence)
             async with self._lanes:
-                if sequence.seated and await self._read(lease, tokens):
+                if sequence.is_seated and await self._read(lease, tokens):
                     return
 
     async def _read(self, lease: Lease, tokens: Ids) -> bool:
         """Return False if the scheduler took the blocks away meanwhile."""
-        keys, times_emptied = self._missing_keys(lease, tokens), lease.times_emptied
-        send, receive = trio.open_memory_channel[Run](0)
-
-        def is_intact() -> bool:
-            return lease.times_emptied == times_emptied
-
+        (unread, digests), is_honoured = lease.claim(tokens), True
+        send, receive = trio.open_memory_channel[FetchedRun](0)
         with unwrap_lone_exception():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._fetch_all, keys, send)
+                nursery.start_soon(self._fetch_all, map(self._form.key, digests), send)
                 async for run in receive:
-                    if not (is_intact() and await self._copy_in(run, lease) and is_intact()):
+                    claim, unread = unread.split(len(run))
+                    if not await self._copy_in(run, lease, claim):
                         break
-                    self._publish(run, lease, tokens)
+                    if not (is_honoured := lease.publish_filled(claim, tokens)):
+                        break
+                    self._note_sources(run, lease, claim)
                     run.clear()
                 nursery.cancel_scope.cancel()
-        return is_intact()
-
-    def _missing_keys(self, lease: Lease, tokens: Ids) -> Iterator[str]:
-        lease.adopt(tokens)
-        return map(self._form.key, lease.next_digests(tokens))
+        return is_honoured
 
     async def _any_has(self, key: str) -> bool:
         for tier in self._tiers:
@@ -84,7 +80,9 @@ class Reader:
                 return True
         return False
 
-    async def _fetch_all(self, keys: Iterator[str], send: trio.MemorySendChannel[Run]) -> None:
+    async def _fetch_all(
+        self, keys: Iterator[str], send: trio.MemorySendChannel[FetchedRun]
+    ) -> None:
         patience = {tier: tier.timeout for tier in self._tiers}
         with send:
             while batch := list(itertools.islice(keys, self._batch_blocks)):
@@ -95,7 +93,7 @@ class Reader:
                 if has_gap:
                     return
 
-    async def _fetch(self, keys: list[str], patience: dict[Tier, float]) -> Run:
+    async def _fetch(self, keys: list[str], patience: dict[Tier, float]) -> FetchedRun:
         """Ask each tier for what those before it lack, and keep what precedes the earliest gap."""
         found: dict[str, tuple[memoryview, int]] = {}
         for index, tier in enumerate(self._tiers):
@@ -106,19 +104,21 @@ class Reader:
                 found |= {key: (block, index) for key, block in blocks.items()}
         return [found[key] for key in itertools.takewhile(found.__contains__, keys)]
 
-    async def _copy_in(self, run: Run, lease: Lease) -> bool:
-        blocks = lease.blocks[len(lease.shared) :][: len(run)]
+    async def _copy_in(self, run: FetchedRun, lease: Lease, claim: Claim) -> bool:
+        """The copy is queued at once, so it comes before any later use of a block that is lost."""
+        blocks = lease.blocks_to_fill(claim)
+        data = [run[claim.indices.index(index)][0] for index in blocks]
         try:
-            await self._worker.write_blocks(blocks, [data for data, _ in run])
+            await self._engine.worker.write_blocks(list(blocks.values()), data)
         except Exception as error:
             logger.warning("stored blocks could not be copied into the pool: %r", error)
             return False
         return True
 
-    def _publish(self, run: Run, lease: Lease, tokens: Ids) -> None:
-        start = len(lease.shared)
-        lease.publish(tokens, (start + len(run)) * BLOCK_TOKENS)
-        for node, (_, source) in zip(lease.shared[start:], run, strict=True):
+    def _note_sources(self, run: FetchedRun, lease: Lease, claim: Claim) -> None:
+        """Spare the tiers that have these blocks from being sent them again."""
+        for index, (_, source) in zip(claim.indices, run, strict=True):
+            node = lease.shared[index]
             for tier in self._tiers[source:]:  # Those before the source are known to lack it.
                 if node in tier.backlog.nodes:
                     tier.backlog.nodes[node] = False

@@ -20,6 +20,7 @@ from triolet.runtime._cache.tiers._tier import THREADS, Meters, Tier
 from triolet.runtime._cache.tiers._writer import Writer
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._states import Event
 
 BATCH_BYTES = 4 * MIB
 NUM_LANES = 2  # Requests that read at a time.
@@ -69,6 +70,8 @@ def open_storage(
 
 
 class Tiers:
+    """Reads from the tiers for requests, and keeps a task that writes to each."""
+
     def __init__(
         self,
         storage: Storage,
@@ -80,7 +83,7 @@ class Tiers:
         meters = Meters(registry if storage.stores else prometheus_client.CollectorRegistry())
         self._engine = engine
         self._tiers = [Tier(store, meters, settings.cache_timeout) for store in storage.stores]
-        self._reader = Reader(self._tiers, engine.worker, form, batch, trio.Semaphore(NUM_LANES))
+        self._reader = Reader(self._tiers, engine, form, batch, trio.Semaphore(NUM_LANES))
         self._writers = [
             Writer(tier, engine, cache, form, batch, settings.cache_ttl, storage.rest_ratio)
             for tier in self._tiers
@@ -94,9 +97,9 @@ class Tiers:
     async def restore(self, sequence: Sequence) -> None:
         """Bring a queued sequence's stored prefix into memory. It is not computed meanwhile."""
         if self._tiers:
-            sequence.is_restoring = True
+            sequence.lifecycle.process(Event.START_RESTORING)
             await self._reader.restore(sequence)
-            sequence.is_restoring = False
+            sequence.lifecycle.process(Event.END_RESTORING)
             self._engine.wake()
 
     def clear(self) -> None:

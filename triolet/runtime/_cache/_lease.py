@@ -1,0 +1,145 @@
+"""One reply's hold on its blocks."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+import attrs
+
+from triolet._protocol import BLOCK_TOKENS, Ids
+from triolet.runtime._cache._trie import Node, Parent, PrefixCache, chain, digest_of
+
+
+@attrs.frozen
+class Claim:
+    """Names the blocks of a lease that someone has set out to fill, by their indices in it.
+
+    Filling them takes time, and meanwhile the scheduler may empty the lease, or move it on over
+    blocks that another request has cached. So the lease checks a claim whenever it is used.
+    """
+
+    indices: range
+    times_emptied: int
+
+    def split(self, count: int) -> tuple[Claim, Claim]:
+        """Return a claim on the first *count* blocks, and one on the rest."""
+        return (
+            Claim(self.indices[:count], self.times_emptied),
+            Claim(self.indices[count:], self.times_emptied),
+        )
+
+
+class Lease:
+    """Lists a reply's blocks: first those that it shares through the cache, and then its own.
+
+    It is a context manager. It can take blocks only inside its ``with``, whose end returns them.
+    """
+
+    def __init__(self, cache: PrefixCache, namespace: bytes, clock: Callable[[], float]) -> None:
+        self.blocks = array("i")
+        self._cache = cache
+        self._namespace = namespace
+        self._clock = clock
+        self._shared: list[Node] = []
+        self._times_emptied = 0
+        self._is_open = False
+
+    def __enter__(self) -> Self:
+        self._is_open = True
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.empty()
+        self._is_open = False
+
+    @property
+    def shared(self) -> Sequence[Node]:
+        return self._shared
+
+    def adopt(self, tokens: Ids) -> int:
+        """Take up the cached blocks that continue *tokens*, and return how many tokens are shared.
+
+        One token is always left to compute, since a draw needs its logits.
+        """
+        assert self._is_open
+        while len(self._shared) < _num_reusable(tokens):
+            node = self._cache.hold(*self._next_key(tokens))
+            if node is None:
+                break
+            self._share(node)
+        return len(self._shared) * BLOCK_TOKENS
+
+    def grow(self, num_tokens: int) -> bool:
+        """Make room for *num_tokens* in all, or change nothing and return False."""
+        assert self._is_open
+        num_missing = -(-num_tokens // BLOCK_TOKENS) - len(self.blocks)
+        if num_missing > self._cache.num_available:
+            return False
+        for _ in range(num_missing):
+            self.blocks.append(self._cache.allocate())
+        return True
+
+    def publish(self, tokens: Ids, num_computed: int) -> None:
+        """Put the full blocks among the first *num_computed* positions into the cache."""
+        for index in range(len(self._shared), num_computed // BLOCK_TOKENS):
+            self._share(self._cache.publish(*self._next_key(tokens), self.blocks[index]))
+
+    def empty(self) -> None:
+        """Return every block. The lease stays open, so that a preempted reply can start again."""
+        for block in self.blocks[len(self._shared) :]:
+            self._cache.pool.give(block)
+        del self.blocks[:]
+        self._times_emptied += 1
+        now = self._clock()
+        while self._shared:
+            self._cache.release(self._shared.pop(), now)
+
+    def claim(self, tokens: Ids) -> tuple[Claim, Iterator[bytes]]:
+        """Adopt what the cache has of *tokens*, and claim the rest. Also return their digests."""
+        self.adopt(tokens)
+        indices = range(len(self._shared), _num_reusable(tokens))
+        digest = digest_of(self._next_key(tokens)[0])
+        digests = (digest := chain(digest, _block_key(tokens, index)) for index in indices)
+        return Claim(indices, self._times_emptied), digests
+
+    def blocks_to_fill(self, claim: Claim) -> dict[int, int]:
+        """Map each index of the claim that is still to be filled to the block that is there."""
+        indices = claim.indices if self._honours(claim) else ()
+        return {index: self.blocks[index] for index in indices if index >= len(self._shared)}
+
+    def publish_filled(self, claim: Claim, tokens: Ids) -> bool:
+        """Publish the blocks that `blocks_to_fill` named, or return False if the claim is void."""
+        if is_honoured := self._honours(claim):
+            self.publish(tokens, claim.indices.stop * BLOCK_TOKENS)
+        return is_honoured
+
+    def _honours(self, claim: Claim) -> bool:
+        """Whether the lease still has the claim's blocks, and all those before them are shared."""
+        return (
+            claim.times_emptied == self._times_emptied
+            and claim.indices.start <= len(self._shared)
+            and claim.indices.stop <= len(self.blocks)
+        )
+
+    def _next_key(self, tokens: Ids) -> tuple[Parent, bytes]:
+        parent = self._shared[-1] if self._shared else self._namespace
+        return parent, _block_key(tokens, len(self._shared))
+
+    def _share(self, node: Node) -> None:
+        index = len(self._shared)
+        self._shared.append(node)
+        if index == len(self.blocks):
+            self.blocks.append(node.block)
+        elif self.blocks[index] != node.block:
+            self._cache.pool.give(self.blocks[index])
+            self.blocks[index] = node.block
+
+
+def _num_reusable(tokens: Ids) -> int:
+    return (len(tokens) - 1) // BLOCK_TOKENS
+
+
+def _block_key(tokens: Ids, index: int) -> bytes:
+    return tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()
