@@ -14,12 +14,13 @@ from triolet._errors import (
 )
 from triolet._open import open_runtime
 from triolet.runtime._budget._division import Reservation
+from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._options import Options
-from triolet.runtime._observe._statistics import Statistics
+from triolet.runtime._observe._statistics import Statistics, Usage
 from triolet.runtime._output._scores import Logprob
+from triolet.runtime._output._values import Choice, Chunk, Reply, ToolCall
 from triolet.runtime._request._conversation import Conversation
 from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Choice, Chunk, Continuation, Reply, ToolCall, Usage
 from triolet.runtime._runtime import Limits, Runtime
 
 __all__ = [

@@ -1,3 +1,5 @@
+"""Lets ``python -m triolet`` stand for the ``triolet`` command."""
+
 from triolet._cli import main
 
 main(prog_name="triolet")

@@ -1,4 +1,4 @@
-"""Checks on single values from a caller. Each error names the field."""
+"""The checks on single values, for requests and settings alike. Each error names the field."""
 
 from __future__ import annotations
 
@@ -49,6 +49,12 @@ def check_integer(
     raise InvalidRequestError(message, name)
 
 
+def check_timeout(name: str, value: object) -> float:
+    if (seconds := check_number(name, value, 0, math.inf)) == 0:
+        raise InvalidRequestError(f"{name} must be above 0 seconds; leave it out for none", name)
+    return seconds
+
+
 def check_text(name: str, value: object, max_length: float = math.inf) -> str:
     if not isinstance(value, str):
         raise InvalidRequestError(f"{name} must be a string, not {describe(value)}", name)
@@ -73,7 +79,7 @@ def check_object(name: str, value: object) -> Mapping[str, Any]:
     return value
 
 
-def check_list(name: str, value: object, max_length: int) -> Sequence[Any]:
+def check_list(name: str, value: object, max_length: float = math.inf) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         raise InvalidRequestError(f"{name} must be a list, not {describe(value)}", name)
     if len(value) > max_length:

@@ -50,7 +50,7 @@ def open_runtime(
     request_timeout: str | float | None = None,
     stall_timeout: str | float | None = None,
 ) -> AbstractAsyncContextManager[Runtime]:
-    """Load *model*, a hub name or a folder, and generate with it while the block is open.
+    """Load *model*, a hub name or a folder, and generate with it inside the ``async with``.
 
     The keywords are the flags of ``triolet serve``, and None means the flag's default. Here
     *memory_budget* bounds what the runtime adds to the process.

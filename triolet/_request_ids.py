@@ -1,3 +1,5 @@
+"""The id by which a request is known in the log and in its response."""
+
 import re
 import secrets
 

@@ -51,13 +51,11 @@ async def _keep_runtime(settled: trio.Event) -> None:
         model = os.environ.get("TRIOLET_MODEL") or _settings.DEFAULT_MODEL
         settings = _settings.from_environment(_settings.RuntimeSettings)
         access = _settings.from_environment(_settings.AccessSettings)
-        async with (
-            open_with_settings(model, settings, owns_process=True) as runtime,
-            _gate.open(runtime, access),
-        ):
-            _process.settle_heap()
-            settled.set()
-            await trio.sleep_forever()
+        async with open_with_settings(model, settings, owns_process=True) as runtime:
+            with _gate.open(runtime, access):
+                _process.settle_heap()
+                settled.set()
+                await trio.sleep_forever()
     except StartupError as error:
         _logger.error("%s", error)
         _gate.excuse = "the model could not be loaded; the server's log says why"

@@ -53,7 +53,6 @@ def test_what_cannot_start_says_why_in_one_line(tmp_path):
 
 
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog):
-    from triolet import _settings
     from triolet._cli import _serve
 
     class Unbound(socket.socket):
@@ -61,10 +60,10 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog):
             return "0.0.0.0", 8000
 
     monkeypatch.setattr(_serve, "listen", lambda host, port: Unbound())
+    monkeypatch.setattr(_serve, "prepare_process", lambda: None)
     monkeypatch.setattr(trio, "run", lambda *args: None)
     for key in ("sesame", None):
-        settings = _settings.RuntimeSettings(), _settings.ServerSettings()
-        _serve.serve("unused", *settings, _settings.AccessSettings(api_key=key))
+        _serve.serve.callback("unused", api_key=key)
         assert ("without --api-key" in caplog.text) == (key is None)
 
 

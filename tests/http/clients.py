@@ -159,9 +159,9 @@ async def open_fake_site(*, access=None, max_connections=100, seconds_per_layer=
     with listen("127.0.0.1", 0) as sock:
         async with (
             open_fake_runtime(worker, max_context=16384, **settings) as runtime,
-            gate.open(runtime, AccessSettings(**access or {})),
             trio.open_nursery() as nursery,
         ):
-            nursery.start_soon(listener.run, sock)
-            yield Site(sock.getsockname()[1], runtime, worker)
-            nursery.cancel_scope.cancel()
+            with gate.open(runtime, AccessSettings(**access or {})):
+                nursery.start_soon(listener.run, sock)
+                yield Site(sock.getsockname()[1], runtime, worker)
+                nursery.cancel_scope.cancel()

@@ -10,15 +10,17 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import attrs
 import click
 import trio
 
+from triolet._cli._flags import model_and_flags
 from triolet._errors import RequestTooLargeError, TrioletError
 from triolet._open import open_with_settings
-from triolet._settings import RuntimeSettings
+from triolet._settings import RuntimeSettings, from_environment
+from triolet._system._process import prepare_process
 from triolet.runtime._input._options import Options
 from triolet.runtime._request._stream import Stream
 from triolet.runtime._runtime import Runtime
@@ -26,7 +28,25 @@ from triolet.runtime._runtime import Runtime
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newline.
 
 
-def chat(model: str, settings: RuntimeSettings, system: str | None, options: Options) -> None:
+@click.command()
+@click.option("--system", metavar="TEXT", help="The system prompt. Default: the model's own.")
+@click.option("--temperature", default=0.7, help="0 picks the likeliest token. Default: 0.7.")
+@click.option("--top-p", default=0.9, help="Sample from this much probability. Default: 0.9.")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
+@click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest's odds.")
+@click.option("--repetition-penalty", type=float, help="Above 1, discourages repeating.")
+@click.option("--max-tokens", type=int, help="The length of a reply, at most.")
+@click.option("--seed", type=int, help="Makes replies repeatable.")
+@model_and_flags(RuntimeSettings)
+def chat(model: str, system: str | None, **flags: Any) -> None:
+    """Chat with MODEL, a hub name or a folder, in the terminal.
+
+    Ctrl-C stops a reply and Ctrl-D leaves. From a pipe, each line is a message.
+    """
+    prepare_process()
+    names = attrs.fields_dict(RuntimeSettings)
+    options: Any = {name: value for name, value in flags.items() if name not in names}
+    settings = from_environment(RuntimeSettings, flags)
     # Until a person has a prompt, Ctrl-C ends the process: compiling can't be cancelled.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for file in sys.stdin, sys.stdout:
@@ -78,6 +98,8 @@ async def _talk(session: _Session) -> None:
 
 @attrs.define
 class _Session:
+    """Keeps the turns so far, and forgets the oldest when the context is full."""
+
     _runtime: Runtime
     _options: Options
     _opening: list[dict[str, str]]  # The system message, if there is one.

@@ -8,13 +8,16 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator
+from typing import Any
 
+import click
 import trio
 
+from triolet._cli._flags import model_and_flags
 from triolet._nurseries import unwrap_lone_exception
 from triolet._open import open_with_settings
-from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings
-from triolet._system._process import settle_heap
+from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings, from_environment
+from triolet._system._process import prepare_process, settle_heap
 from triolet.http._server._gate import Gate
 from triolet.http._server._listener import Listener, listen
 from triolet.runtime._runtime import Runtime
@@ -25,9 +28,19 @@ SPARE_CONNECTIONS = 1024  # Beyond one for each request: idle ones, paused reade
 FAREWELL_SECONDS = 1  # For the last events to reach the sockets.
 
 
-def serve(
-    model: str, settings: RuntimeSettings, server: ServerSettings, access: AccessSettings
-) -> None:
+@click.command()
+@model_and_flags(ServerSettings, AccessSettings, RuntimeSettings)
+def serve(model: str, **flags: Any) -> None:
+    """Serve MODEL, a hub name or a folder, to OpenAI clients and browsers.
+
+    Each flag is also a variable: --memory-budget is TRIOLET_MEMORY_BUDGET.
+    """
+    prepare_process()
+    settings = from_environment(RuntimeSettings, flags)
+    server, access = (
+        from_environment(ServerSettings, flags),
+        from_environment(AccessSettings, flags),
+    )
     with listen(server.host, server.port) as sock:
         address = ipaddress.ip_address(sock.getsockname()[0])
         if access.api_key is None and not address.is_loopback:
@@ -59,22 +72,22 @@ async def _serve(
             signals_released = trio.Event()  # Only one task at a time may wait for a signal.
             loading = await nursery.start(_exit_on_signal, signals, signals_released)
             try:
-                async with (
-                    open_with_settings(model, settings, owns_process=True) as runtime,
-                    gate.open(runtime, access),
-                ):
-                    loading.cancel()
-                    await signals_released.wait()
-                    settle_heap()
-                    host, port = sock.getsockname()[:2]
-                    logger.info(
-                        "serving on http://%s:%d", f"[{host}]" if ":" in host else host, port
-                    )
-                    await _drain_on_signal(runtime, signals, server.drain_timeout)
+                async with open_with_settings(model, settings, owns_process=True) as runtime:
+                    with gate.open(runtime, access):
+                        loading.cancel()
+                        await signals_released.wait()
+                        settle_heap()
+                        logger.info("serving on %s", _url(sock))
+                        await _drain_on_signal(runtime, signals, server.drain_timeout)
             finally:  # Also when the engine has died, so that clients hear of it.
                 with trio.move_on_after(FAREWELL_SECONDS, shield=True):
                     await listener.wait_until_idle()
             nursery.cancel_scope.cancel()
+
+
+def _url(sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 async def _exit_on_signal(

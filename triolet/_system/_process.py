@@ -6,7 +6,9 @@ import ctypes
 import gc
 import logging
 import os
+import resource
 import sys
+from contextlib import suppress
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
@@ -32,3 +34,14 @@ def prepare_process(log_level: int = logging.INFO) -> None:
 def settle_heap() -> None:
     """Spare the collector what lives for ever, or each full pass would stall every stream."""
     gc.freeze()
+
+
+def raise_descriptor_limit() -> int:
+    """Raise the limit on open files, often 1,024, as far as the system allows, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10_240):  # macOS refuses its own hard limit.
+        with suppress(ValueError, OSError):
+            if soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft if soft > 0 else 2**20

@@ -38,6 +38,8 @@ class Refusal(triolet.TrioletError):
 
 @attrs.frozen
 class Problem:
+    """Describes an error in a form that every dialect can write."""
+
     status: int
     code: str
     message: str

@@ -1,1 +1,1 @@
-"""Request scopes, the scheduler, the block pool, the prefix cache and the memory budget."""
+"""Takes requests and schedules their replies within the budget. It has no tensors and no HTTP."""

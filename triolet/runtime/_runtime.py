@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import contextvars
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import Any, Unpack
 
@@ -30,27 +30,30 @@ from triolet.runtime._cache.tiers._tiers import Storage, Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._scheduler import Scheduler
 from triolet.runtime._engine._worker import Worker
+from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._grammars import Grammars
 from triolet.runtime._input._options import (
     Options,
     StreamOptions,
     given,
-    take_timeout,
+    take_stream_options,
 )
 from triolet.runtime._input._prompts import Prompt, PromptReader
 from triolet.runtime._observe._ledger import Ledger
 from triolet.runtime._observe._metrics import StatisticsCollector
 from triolet.runtime._observe._statistics import MemoryStatistics, RequestStatistics, Statistics
+from triolet.runtime._output._values import Reply
 from triolet.runtime._request._conversation import Conversation
 from triolet.runtime._request._request import Request
 from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Continuation, Reply
 
 CLOSING_SECONDS = 5  # For the tiers' last writes, if there was no drain.
 
 
 @attrs.frozen(kw_only=True)
 class Limits:
+    """Says how much a runtime can take."""
+
     max_context: int  # Tokens of a prompt and its reply, by the model or by the pool.
     max_requests: int  # Running and waiting.
     buffer_bytes: int  # What `Runtime.reserve` and open requests share.
@@ -102,6 +105,7 @@ class Runtime:
         self._requests: set[Request] = set()
         self._request_ended = trio.Event()
         self._accepting = True
+        self._nursery: trio.Nursery | None = None
         self.model = name
         self.limits = Limits(
             max_context=self._prompts.capacity,
@@ -122,7 +126,7 @@ class Runtime:
     async def stream(
         self, prompt: Prompt | Continuation, **options: Unpack[Options]
     ) -> AsyncIterator[Stream]:
-        """Generate from *prompt* for as long as the block stays open.
+        """Generate from *prompt* for as long as the ``async with`` stays open.
 
         The prompt is text, token ids, messages, a list of several of these, or a continuation.
 
@@ -136,19 +140,14 @@ class Runtime:
             OverloadedError: On entry, if the queue is full.
             RuntimeClosedError: On entry or later.
             DeadlineError, StalledError, GenerationError: When the runtime ends the request, it
-                cancels the block, and the ``async with`` raises the cause.
+                cancels the code inside the ``async with``, which then raises the cause.
         """
-        settings, values = self._settings, given(options)
+        values = given(options)
         request_id = _request_ids.request_id(values.pop("request_id", None))
         with self._ledger.open(request_id) as entry:
-            timeout = take_timeout(values, "timeout", math.inf)
-            terms = StreamOptions(
-                request_id=request_id,
-                timeout=min(timeout, settings.request_timeout),
-                stall_timeout=take_timeout(values, "stall_timeout", settings.stall_timeout),
-            )
+            stream_options = take_stream_options(values, request_id, self._settings)
             request = Request(
-                self._engine, self._tiers, self._tokenizer, self._grammars, terms, entry
+                self._engine, self._tiers, self._tokenizer, self._grammars, stream_options, entry
             )
             with self._admit(request) as reservation, request.scope():
                 await trio.lowlevel.checkpoint()
@@ -172,7 +171,7 @@ class Runtime:
         self._check_accepting()
         with self.reserve(REQUEST_BYTES) as reservation:
             start = await self._prompts.read(prompt, values, reservation)
-        with self._grammars.open(start._recipe.constraint) as grammar:
+        with self._grammars.open(start._options.constraint) as grammar:
             await grammar.compile(())
         return start
 
@@ -244,12 +243,30 @@ class Runtime:
         self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
 
     def reserve(self, size: int) -> AbstractContextManager[Reservation]:
-        """Count *size* bytes of the caller's own against the memory budget while the block is open.
+        """Count *size* bytes of the caller's own against the memory budget, inside a ``with``.
 
         Raises:
             OverloadedError: On entry, if they don't fit now.
         """
         return self._buffers.reserve(size)
+
+    async def start_task(self, function: Callable[..., Awaitable[object]], *args: object) -> Any:
+        """Start a front end's task, as `trio.Nursery.start` does. Closing the runtime cancels it.
+
+        It is for what must outlive the request that made it. An error in it closes the runtime.
+
+        Raises:
+            RuntimeClosedError: If the runtime has closed.
+        """
+
+        async def run(task_status: trio.TaskStatus[Any]) -> None:
+            # The caller's context variables could keep a whole request alive.
+            trio.lowlevel.current_task().context = contextvars.Context()
+            await function(*args, task_status=task_status)
+
+        if self._nursery is None:
+            raise RuntimeClosedError("the runtime has closed")
+        return await self._nursery.start(run)
 
     def record_rejection(self, error: TrioletError, *, request_id: str | None = None) -> None:
         """Count and log a request that a front end refused before it got to `stream`."""
@@ -258,7 +275,7 @@ class Runtime:
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        """Run the engine. If it dies, the block is cancelled and raises the cause."""
+        """Run the engine. If it dies, the ``async with`` is cancelled and raises the cause."""
 
         async def run_engine() -> None:
             try:
@@ -271,6 +288,7 @@ class Runtime:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(run_engine)
                 self._tiers.start(nursery)
+                self._nursery = nursery
                 try:
                     yield
                     if self._accepting:
@@ -279,6 +297,7 @@ class Runtime:
                             await self._tiers.flush()
                 finally:
                     self._interrupt_all(RuntimeClosedError("the runtime has closed"))
+                    self._nursery = None
                     nursery.cancel_scope.cancel()
 
     @contextmanager

@@ -2,10 +2,15 @@
 
 import logging
 import random
+from contextlib import ExitStack, suppress
 
+import pytest
 import trio
 
+import triolet
+from tests.fakes import open_fake_runtime
 from tests.http.clients import ENDLESS, HI, encode, eventually, open_fake_site
+from triolet.http import create_app
 from triolet.http._routes import _transcripts
 
 BODY = {"messages": HI, "max_tokens": 300, "seed": 5}
@@ -104,3 +109,51 @@ async def test_streams_that_nobody_attaches_to_are_bounded_and_expire(mock_clock
         mock_clock.jump(_transcripts.KEEP_SECONDS + 5)
         await site.wait_until_empty()
         assert (await site.ask("GET", answers[0].json["url"])).status == 404
+
+
+async def test_a_browser_that_leaves_a_full_server_costs_no_other_its_stream():
+    async with open_fake_site(buffer_bytes=2**24) as site:
+        idle = [await create(site) for _ in range(200)]
+        assert site.runtime.statistics().memory.reserved_bytes < 2**20 + 2**16
+        url = await create(site, {"messages": HI})
+        with ExitStack() as others:
+            async with site.connect(encode("GET", url)) as client:
+                await client.head()
+                await client.until_events(5)
+                with suppress(triolet.OverloadedError):
+                    while True:
+                        others.enter_context(site.runtime.reserve(2**16))
+            await eventually(lambda: site.requests.cancelled)
+            statuses = {(await site.ask("DELETE", each)).status for each in [*idle, url]}
+        assert statuses == {204}
+
+
+async def test_a_stream_that_outgrows_the_streams_share_drops_the_longest_unattached():
+    async with open_fake_site(buffer_bytes=2**21) as site:
+        urls = []
+        while (answer := await site.ask("POST", "/streams", BODY)).status == 200:
+            urls.append(answer.json["url"])
+        assert (await site.ask("DELETE", urls.pop())).status == 204
+        site.worker.model.script = "x" * 2500
+        long = await create(site, BODY | {"max_tokens": 2500})
+        assert len(text_of((await site.ask("GET", long)).events)) == 2500
+        statuses = [(await site.ask("DELETE", url)).status for url in (*urls, long)]
+        assert statuses == sorted(statuses, reverse=True)
+        assert 1 <= statuses.count(404) <= 3
+
+
+async def test_closing_the_runtime_ends_the_streams_of_an_app_that_had_no_lifespan():
+    async with open_fake_runtime() as runtime:
+        response = await create_app(runtime).test_client().post("/streams", json=BODY)
+        assert response.status_code == 200
+        assert runtime.statistics().memory.reserved_bytes > 0
+    assert runtime.statistics().memory.reserved_bytes == 0
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "5", True])
+async def test_a_bad_timeout_is_refused_as_on_any_other_route(site, timeout):
+    ours, theirs = [
+        await site.ask("POST", path, BODY | {"timeout": timeout})
+        for path in ("/streams", "/v1/chat/completions")
+    ]
+    assert (ours.status, ours.error) == (400, theirs.error)

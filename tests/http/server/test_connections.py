@@ -12,7 +12,7 @@ import triolet.http
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.http.clients import ENDLESS, Site, encode, eventually, open_fake_site
 from triolet.http._dialects import openai
-from triolet.http._routes import _replies
+from triolet.http._routes import _generation
 from triolet.http._server import _connection, _exchange
 
 SHORT = {"prompt": [97], "max_tokens": 3}
@@ -43,7 +43,7 @@ async def test_a_disconnect_is_seen_whatever_follows_the_request(
 
 
 async def test_a_waiting_client_gets_heartbeats_and_can_leave(monkeypatch):
-    monkeypatch.setattr(_replies, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(_generation, "HEARTBEAT_SECONDS", 0.02)
     async with open_fake_site(max_running=1) as site:
         async with site.connect(completion(ENDLESS | {"stream": False})):
             await eventually(lambda: site.requests.running)
@@ -228,7 +228,7 @@ async def test_an_error_in_cleaning_up_after_a_disconnect_is_logged(monkeypatch,
         finally:
             raise KeyError("in clean-up")
 
-    monkeypatch.setattr(_replies, "next_chunks", fail_when_cancelled)
+    monkeypatch.setattr(_generation, "next_chunks", fail_when_cancelled)
     async with open_fake_site() as site:
         async with site.connect(completion(ENDLESS)) as client:
             await client.head()

@@ -30,6 +30,8 @@ class BenchError(TrioletError):
 
 @attrs.frozen
 class Address:
+    """Says where a server listens, and under which path its API is."""
+
     host: str
     port: int
     authority: str
@@ -55,6 +57,8 @@ class Address:
 
 @attrs.define
 class Reply:
+    """Records when a reply's tokens arrived, and how many there were."""
+
     started: float = attrs.field(factory=time.perf_counter)
     arrivals: list[float] = attrs.field(factory=list)  # Of each chunk that had text.
     num_tokens: int = 0  # By the server's count, and only if the reply was read to its end.
@@ -66,6 +70,8 @@ class Reply:
 
 @attrs.frozen
 class _Response:
+    """Reads the body of one HTTP response."""
+
     _stream: trio.abc.Stream
     _parser: h11.Connection
 
@@ -88,6 +94,8 @@ class _Response:
 
 @attrs.define
 class Client:
+    """Sends chat completions to one server and times them."""
+
     address: Address
     api_key: str | None = None
     model: str | None = None

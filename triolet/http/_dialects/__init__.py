@@ -1,7 +1,7 @@
 """The wire formats. Each only translates: limits, deadlines and cancellation are not here."""
 
 from triolet.http._dialects import anthropic, openai, responses
-from triolet.http._routes._replies import Dialect
+from triolet.http._dialects.dialect import Dialect
 
 DIALECTS = {
     "/v1/chat/completions": Dialect(openai.read_chat, openai.ChatWriter),

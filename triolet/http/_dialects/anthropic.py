@@ -9,10 +9,10 @@ from contextlib import suppress
 from triolet import Chunk, InvalidRequestError, Runtime, Stream
 from triolet.http import _json
 from triolet.http._dialects import fields
-from triolet.http._dialects.blocks import Block, Blocks, blocks_of
+from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body
+from triolet.http._dialects.parts import Part, Parts, parts_of
 from triolet.http._problems import Problem
-from triolet.http._routes._replies import Call
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": ()}
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -32,7 +32,7 @@ _DELTAS = {
 }
 
 
-def read(body: Body) -> Call:
+def read(body: Body) -> TranslatedRequest:
     fields.refuse(body, UNSUPPORTED)
     messages = [
         each | {"source": name} for name, given in fields.objects(body.get("messages"), "messages")
@@ -42,13 +42,15 @@ def read(body: Body) -> Call:
         raise InvalidRequestError("messages must have at least one message", "messages")
     if system := fields.text_of(body.get("system", ""), "system", ("text",)):
         messages.insert(0, {"role": "system", "content": system, "source": "system"})
-    call = fields.start_call(messages, body, {"max_tokens": "max_tokens", "stop_sequences": "stop"})
-    fields.name_sources(call)
+    request = fields.translate_options(
+        messages, body, {"max_tokens": "max_tokens", "stop_sequences": "stop"}
+    )
+    fields.name_sources(request)
     last = messages[-1]
-    call.options["continue_final_message"] = (
+    request.options["continue_final_message"] = (
         last["role"] == "assistant" and "tool_calls" not in last
     )
-    call.options["tools"] = [
+    request.options["tools"] = [
         _read_tool(*each) for each in fields.objects(body.get("tools", []), "tools")
     ]
     if choice := fields.an_object(body, "tool_choice"):
@@ -57,15 +59,17 @@ def read(body: Body) -> Call:
             raise InvalidRequestError(
                 "tool_choice.type must be auto, any, tool or none", "tool_choice"
             )
-        call.options["tool_choice"] = _TOOL_CHOICES.get(kind, {"function": choice})
-        call.options["parallel_tool_calls"] = not fields.switch(choice, "disable_parallel_tool_use")
+        request.options["tool_choice"] = _TOOL_CHOICES.get(kind, {"function": choice})
+        request.options["parallel_tool_calls"] = not fields.switch(
+            choice, "disable_parallel_tool_use"
+        )
     fields.set_thinking(
-        call, fields.an_object(body, "thinking").get("type", "disabled") != "disabled"
+        request, fields.an_object(body, "thinking").get("type", "disabled") != "disabled"
     )
     output = fields.an_object(fields.an_object(body, "output_config"), "format")
     if wanted := output or fields.an_object(body, "output_format"):
-        fields.set_format(call, wanted.get("type"), wanted.get("schema"), "output_config.format")
-    return call
+        fields.set_format(request, wanted.get("type"), wanted.get("schema"), "output_config.format")
+    return request
 
 
 def _read_tool(name: str, tool: Body) -> Body:
@@ -111,6 +115,8 @@ def error_body(problem: Problem) -> Body:
 
 
 class Writer:
+    """Writes a reply as a message, or as the events that build one."""
+
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
         self._head = {
             "id": f"msg_{request_id}",
@@ -118,29 +124,29 @@ class Writer:
             "role": "assistant",
             "model": runtime.model,
         }
-        self._blocks = Blocks()
+        self._parts = Parts()
 
     def whole(self, stream: Stream) -> object:
-        content = [_block_json(block) for block in blocks_of(stream.choice(0))]
+        content = [_part_json(part) for part in parts_of(stream.choice(0))]
         return self._head | {"content": content, **_ending(stream), "usage": _usage(stream)}
 
     def events(self, stream: Stream, chunks: Sequence[Chunk]) -> Iterator[bytes]:
-        if not self._blocks.all:
+        if not self._parts.all:
             unknown: Body = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield _event("message_start", message=self._head | unknown | {"usage": _usage(stream)})
         for chunk in chunks:
-            for change, block, text in self._blocks.add(chunk):
+            for change, part, text in self._parts.add(chunk):
                 if change == "open":
                     yield _event(
-                        "content_block_start", index=block.index, content_block=_block_json(block)
+                        "content_block_start", index=part.index, content_block=_part_json(part)
                     )
                 elif change == "add":
-                    kind, key = _DELTAS[block.kind]
+                    kind, key = _DELTAS[part.kind]
                     yield _event(
-                        "content_block_delta", index=block.index, delta={"type": kind, key: text}
+                        "content_block_delta", index=part.index, delta={"type": kind, key: text}
                     )
                 else:
-                    yield _event("content_block_stop", index=block.index)
+                    yield _event("content_block_stop", index=part.index)
         if stream.finish_reason:
             yield _event("message_delta", delta=_ending(stream), usage=_usage(stream))
             yield _event("message_stop")
@@ -153,16 +159,16 @@ def _event(kind: str, **data: object) -> bytes:
     return _json.event({"type": kind, **data}, kind)
 
 
-def _block_json(block: Block) -> Body:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    if block.call is None:
-        return {"type": "text", "text": block.text}
+def _part_json(part: Part) -> Body:
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": part.text, "signature": ""}
+    if part.call is None:
+        return {"type": "text", "text": part.text}
     arguments = {}
     with suppress(ValueError, RecursionError):  # As when max_tokens has cut them short.
-        _json.dump(parsed := json.loads(block.text))
+        _json.dump(parsed := json.loads(part.text))
         arguments = parsed if isinstance(parsed, dict) else {}
-    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+    return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": arguments}
 
 
 def _ending(stream: Stream) -> Body:

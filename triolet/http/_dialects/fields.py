@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from triolet import InvalidRequestError
-from triolet.http._routes._replies import Call
+from triolet._checks import check_list, check_object, check_switch
+from triolet.http._dialects.dialect import TranslatedRequest
 
 Body = dict[str, Any]
 
@@ -29,43 +30,43 @@ _COMMON = (
 )
 
 
-def start_call(prompt: object, body: Body, names: Mapping[str, str]) -> Call:
+def translate_options(prompt: object, body: Body, names: Mapping[str, str]) -> TranslatedRequest:
     """Take the common options, and *names*: fields, each with the option that it sets."""
-    call = Call(
+    request = TranslatedRequest(
         prompt, {name: body[name] for name in _COMMON if name in body}, switch(body, "stream"), {}
     )
     for field, option in names.items():
         if field in body:
-            set_option(call, option, body[field], field)
-    return call
+            set_option(request, option, body[field], field)
+    return request
 
 
-def set_option(call: Call, option: str, value: object, field: str) -> None:
-    if option == "json_schema" and option in call.options:
+def set_option(request: TranslatedRequest, option: str, value: object, field: str) -> None:
+    if option == "json_schema" and option in request.options:
         raise InvalidRequestError(
-            f"{field} can't be used together with {call.aliases[option]}", field
+            f"{field} can't be used together with {request.aliases[option]}", field
         )
-    call.options[option] = value
-    call.aliases[option] = field
+    request.options[option] = value
+    request.aliases[option] = field
 
 
-def name_sources(call: Call) -> None:
+def name_sources(request: TranslatedRequest) -> None:
     """Have errors name the client's field that each translated message came from."""
-    for index, message in enumerate(call.prompt):
-        call.aliases[f"messages[{index}]"] = message["source"]
+    for index, message in enumerate(request.prompt):
+        request.aliases[f"messages[{index}]"] = message["source"]
 
 
-def set_thinking(call: Call, thinks: bool) -> None:
+def set_thinking(request: TranslatedRequest, thinks: bool) -> None:
     """By the variable that Qwen3's and SmolLM3's templates read."""
-    variables = an_object(call.options, "chat_template_kwargs")
-    call.options["chat_template_kwargs"] = {"enable_thinking": thinks} | variables
+    variables = an_object(request.options, "chat_template_kwargs")
+    request.options["chat_template_kwargs"] = {"enable_thinking": thinks} | variables
 
 
-def set_format(call: Call, kind: object, schema: object, field: str) -> None:
+def set_format(request: TranslatedRequest, kind: object, schema: object, field: str) -> None:
     if kind == "json_schema" and schema is None:
         raise InvalidRequestError(f"{field} of type json_schema needs a schema", field)
     if kind in ("json_schema", "json_object"):
-        set_option(call, "json_schema", {"type": "object"} if schema is None else schema, field)
+        set_option(request, "json_schema", {"type": "object"} if schema is None else schema, field)
     elif kind != "text":
         raise InvalidRequestError(f"{field}.type must be text, json_object or json_schema", field)
 
@@ -78,27 +79,20 @@ def refuse(body: Body, unsupported: Mapping[str, tuple[object, ...]]) -> None:
 
 
 def switch(fields: Body, name: str, default: bool = False) -> bool:
-    value = fields.get(name)
-    if value is not None and not isinstance(value, bool):
-        raise InvalidRequestError(f"{name} must be true or false", name)
-    return default if value is None else value
+    """Read an optional field that is true or false."""
+    return default if fields.get(name) is None else check_switch(name, fields[name])
 
 
 def an_object(fields: Body, name: str) -> Body:
-    value = fields.get(name)
-    if value is not None and not isinstance(value, dict):
-        raise InvalidRequestError(f"{name} must be an object", name)
-    return {key: each for key, each in (value or {}).items() if each is not None}
+    """Read an optional field that is an object, and leave out its own fields that are null."""
+    value = {} if fields.get(name) is None else check_object(name, fields[name])
+    return {key: each for key, each in value.items() if each is not None}
 
 
 def objects(value: object, name: str) -> Iterator[tuple[str, Body]]:
-    """Each object of a list, with its name for errors."""
-    if not isinstance(value, list):
-        raise InvalidRequestError(f"{name} must be a list", name)
-    for index, each in enumerate(value):
-        if not isinstance(each, dict):
-            raise InvalidRequestError(f"{name}[{index}] must be an object", f"{name}[{index}]")
-        yield f"{name}[{index}]", each
+    """Yield each object of a list, with its name for errors."""
+    for index, each in enumerate(check_list(name, value)):
+        yield f"{name}[{index}]", cast(Body, check_object(f"{name}[{index}]", each))
 
 
 def text_of(content: object, name: str, kinds: tuple[str, ...]) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 from triolet import Choice, Chunk, InvalidRequestError, Logprob, Runtime, Stream, ToolCall, Usage
 from triolet.http import _json
 from triolet.http._dialects import fields
+from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body
 from triolet.http._problems import Problem
-from triolet.http._routes._replies import Call
 
 _NAMES = {
     "max_tokens": "max_tokens",
@@ -59,54 +59,54 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_chat(body: Body) -> Call:
+def read_chat(body: Body) -> TranslatedRequest:
     messages = body.get("messages")
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         complaint = "messages must be a list of one or more objects with a role and content"
         raise InvalidRequestError(complaint, "messages")
     adds_prompt = body.get("continue_final_message") is not True
     fields.refuse(body, {"echo": (False,), "add_generation_prompt": (adds_prompt,)})
-    call = _read_call(messages, body)
+    request = _read_options(messages, body)
     if fields.switch(body, "logprobs"):
-        fields.set_option(call, "logprobs", body.get("top_logprobs", 0), "top_logprobs")
+        fields.set_option(request, "logprobs", body.get("top_logprobs", 0), "top_logprobs")
     elif body.get("top_logprobs"):
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     if "reasoning_effort" in body:
-        fields.set_thinking(call, body["reasoning_effort"] != "none")
-    return call
+        fields.set_thinking(request, body["reasoning_effort"] != "none")
+    return request
 
 
-def read_completion(body: Body) -> Call:
+def read_completion(body: Body) -> TranslatedRequest:
     prompt = body.get("prompt")
     prompts = prompt if isinstance(prompt, list) else []
     firsts = [each[0] if isinstance(each, list) and each else each for each in prompts]
     if not isinstance(prompt, str | list) or any(isinstance(each, dict) for each in firsts):
         raise InvalidRequestError("prompt must be text, token ids, or a list of either", "prompt")
     fields.refuse(body, {"add_special_tokens": (True,)})
-    call = _read_call(prompt, {"max_tokens": 16} | body)  # OpenAI's default on this route.
+    request = _read_options(prompt, {"max_tokens": 16} | body)  # OpenAI's default on this route.
     echoes = fields.switch(body, "echo")
     if (logprobs := body.get("logprobs", False)) is not False:
-        call.options.update(logprobs=0 if logprobs is True else logprobs, prompt_logprobs=echoes)
-    return call
+        request.options.update(logprobs=0 if logprobs is True else logprobs, prompt_logprobs=echoes)
+    return request
 
 
-def _read_call(prompt: object, body: Body) -> Call:
+def _read_options(prompt: object, body: Body) -> TranslatedRequest:
     fields.refuse(body, UNSUPPORTED | {"best_of": (1, body.get("n"))})
-    call = fields.start_call(prompt, body, _NAMES)
+    request = fields.translate_options(prompt, body, _NAMES)
     if body.get("n_predict") == -1:  # llama.cpp's word for no limit.
-        del call.options["max_tokens"]
+        del request.options["max_tokens"]
     if wanted := fields.an_object(body, "response_format"):
         schema = fields.an_object(wanted, "json_schema").get("schema", wanted.get("schema"))
-        fields.set_format(call, wanted.get("type"), schema, "response_format")
+        fields.set_format(request, wanted.get("type"), schema, "response_format")
     for kind, value in fields.an_object(body, "structured_outputs").items():
         field = f"structured_outputs.{kind}"
         if kind in _STRUCTURED:
-            fields.set_option(call, _STRUCTURED[kind], value, field)
+            fields.set_option(request, _STRUCTURED[kind], value, field)
         elif kind == "json_object" and value:
-            fields.set_format(call, kind, None, field)
+            fields.set_format(request, kind, None, field)
         elif value:
             raise InvalidRequestError(f"{field} is not supported; leave it out", field)
-    return call
+    return request
 
 
 def usage_json(usage: Usage) -> Body:
@@ -137,7 +137,7 @@ def logprob_json(entry: Logprob, *, with_top: bool = True) -> Body:
 
 
 class _Writer:
-    """What the two routes share: all but a choice's content."""
+    """Writes what the two routes have in common, which is all but a choice's content."""
 
     _prefix: str
     _object: str
@@ -186,6 +186,8 @@ class _Writer:
 
 
 class ChatWriter(_Writer):
+    """Writes the replies of ``/v1/chat/completions``."""
+
     _prefix, _object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
@@ -224,6 +226,8 @@ class ChatWriter(_Writer):
 
 
 class CompletionWriter(_Writer):
+    """Writes the replies of ``/v1/completions``."""
+
     _prefix, _object, _chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from triolet import Chunk, InvalidRequestError, Runtime, Stream
 from triolet.http import _json
 from triolet.http._dialects import fields
-from triolet.http._dialects.blocks import Block, Blocks, blocks_of
+from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body
+from triolet.http._dialects.parts import Part, Parts, parts_of
 from triolet.http._problems import Problem
-from triolet.http._routes._replies import Call
 
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "previous_response_id": (),
@@ -38,7 +38,7 @@ _REPEATED: Body = {
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-def read(body: Body) -> Call:
+def read(body: Body) -> TranslatedRequest:
     fields.refuse(body, UNSUPPORTED)
     if "message.output_text.logprobs" in str(body.get("include")):
         raise InvalidRequestError("include: logprobs need /v1/chat/completions", "include")
@@ -50,20 +50,20 @@ def read(body: Body) -> Call:
         raise InvalidRequestError("input must have at least one item", "input")
     if instructions := fields.text_of(body.get("instructions", ""), "instructions", _TEXT):
         messages.insert(0, {"role": "system", "content": instructions, "source": "instructions"})
-    call = fields.start_call(messages, body, _NAMES)
-    call.aliases["messages"] = "input"
-    fields.name_sources(call)
+    request = fields.translate_options(messages, body, _NAMES)
+    request.aliases["messages"] = "input"
+    fields.name_sources(request)
     tools = fields.objects(body.get("tools", []), "tools")
-    call.options["tools"] = [{"type": tool.get("type"), "function": tool} for _, tool in tools]
+    request.options["tools"] = [{"type": tool.get("type"), "function": tool} for _, tool in tools]
     choice = body.get("tool_choice")
     if isinstance(choice, dict):  # Flat here, and nested under its type in a chat completion.
         choice = {"type": choice.get("type"), "function": choice, "allowed_tools": choice}
-    call.options["tool_choice"] = choice
+    request.options["tool_choice"] = choice
     if wanted := fields.an_object(fields.an_object(body, "text"), "format"):
-        fields.set_format(call, wanted.get("type"), wanted.get("schema"), "text.format")
+        fields.set_format(request, wanted.get("type"), wanted.get("schema"), "text.format")
     if effort := fields.an_object(body, "reasoning").get("effort"):
-        fields.set_thinking(call, effort != "none")
-    return call
+        fields.set_thinking(request, effort != "none")
+    return request
 
 
 def _read_items(items: object) -> list[Body]:
@@ -101,9 +101,11 @@ def _read_items(items: object) -> list[Body]:
 
 
 class Writer:
+    """Writes a reply as a response object, or as the events that build one."""
+
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
         self._id = request_id
-        self._blocks = Blocks()
+        self._parts = Parts()
         self._numbers = itertools.count()
         self._head = {name: body.get(name, default) for name, default in _REPEATED.items()}
         for name, value in self._head.items():
@@ -125,16 +127,16 @@ class Writer:
         }
 
     def whole(self, stream: Stream) -> object:
-        return self._response(stream, blocks_of(stream.choice(0)))
+        return self._response(stream, parts_of(stream.choice(0)))
 
     def events(self, stream: Stream, chunks: Sequence[Chunk]) -> Iterator[bytes]:
         yield from self._opening()
         for chunk in chunks:
             is_cut = chunk.finish_reason == "length"
-            for change, block, text in self._blocks.add(chunk):
-                yield from self._block_events(change, block, text, is_cut)
+            for change, part, text in self._parts.add(chunk):
+                yield from self._part_events(change, part, text, is_cut)
         if stream.finish_reason:
-            response = self._response(stream, self._blocks.all)
+            response = self._response(stream, self._parts.all)
             yield self._event(response["status"], response=response)
 
     def error_event(self, problem: Problem) -> bytes:
@@ -146,46 +148,46 @@ class Writer:
         return opening + _json.event(data, "error") + self._event("failed", response=failed)
 
     def _opening(self) -> Iterator[bytes]:
-        if not self._blocks.all:
+        if not self._parts.all:
             yield self._event("created", response=self._head)
             yield self._event("in_progress", response=self._head)
 
-    def _block_events(self, change: str, block: Block, text: str, is_cut: bool) -> Iterator[bytes]:
-        item = {"output_index": block.index}
-        place: Body = item | {"item_id": self._item_id(block)}
-        if block.call is None:
+    def _part_events(self, change: str, part: Part, text: str, is_cut: bool) -> Iterator[bytes]:
+        item = {"output_index": part.index}
+        place: Body = item | {"item_id": self._item_id(part)}
+        if part.call is None:
             place["content_index"] = 0
-        extra: Body = {"logprobs": []} if block.kind == "text" else {}
+        extra: Body = {"logprobs": []} if part.kind == "text" else {}
         if change == "open":
-            yield self._event("output_item.added", **item, item=self._item(block, "in_progress"))
-            if block.call is None:
-                yield self._event("content_part.added", **place, part=_part(block))
+            yield self._event("output_item.added", **item, item=self._item(part, "in_progress"))
+            if part.call is None:
+                yield self._event("content_part.added", **place, part=_content(part))
         elif change == "add":
-            yield self._event(f"{_STREAMS[block.kind]}.delta", **place, **extra, delta=text)
+            yield self._event(f"{_STREAMS[part.kind]}.delta", **place, **extra, delta=text)
         else:
             whole = (
-                {"name": block.call.name, "arguments": block.text}
-                if block.call
-                else {"text": block.text}
+                {"name": part.call.name, "arguments": part.text}
+                if part.call
+                else {"text": part.text}
             )
-            yield self._event(f"{_STREAMS[block.kind]}.done", **place, **extra, **whole)
-            if block.call is None:
-                yield self._event("content_part.done", **place, part=_part(block))
+            yield self._event(f"{_STREAMS[part.kind]}.done", **place, **extra, **whole)
+            if part.call is None:
+                yield self._event("content_part.done", **place, part=_content(part))
             status = "incomplete" if is_cut else "completed"
-            yield self._event("output_item.done", **item, item=self._item(block, status))
+            yield self._event("output_item.done", **item, item=self._item(part, status))
 
     def _event(self, kind: str, **data: object) -> bytes:
         head = {"type": f"response.{kind}", "sequence_number": next(self._numbers)}
         return _json.event(head | data, f"response.{kind}")
 
-    def _response(self, stream: Stream, blocks: list[Block]) -> Body:
+    def _response(self, stream: Stream, parts: list[Part]) -> Body:
         usage, is_cut = stream.usage, stream.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
         return self._head | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [
-                self._item(each, status if each is blocks[-1] else "completed") for each in blocks
+                self._item(each, status if each is parts[-1] else "completed") for each in parts
             ],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -196,26 +198,26 @@ class Writer:
             },
         }
 
-    def _item_id(self, block: Block) -> str:
-        prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[block.kind]
-        return f"{prefix}_{self._id}_{block.index}"
+    def _item_id(self, part: Part) -> str:
+        prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[part.kind]
+        return f"{prefix}_{self._id}_{part.index}"
 
-    def _item(self, block: Block, status: str) -> Body:
-        item = {"id": self._item_id(block), "status": status}
-        if call := block.call:
+    def _item(self, part: Part, status: str) -> Body:
+        item = {"id": self._item_id(part), "status": status}
+        if call := part.call:
             return item | {
                 "type": "function_call",
                 "call_id": call.id,
                 "name": call.name,
-                "arguments": block.text,
+                "arguments": part.text,
             }
-        content = [] if status == "in_progress" else [_part(block)]
-        if block.kind == "reasoning":
+        content = [] if status == "in_progress" else [_content(part)]
+        if part.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
 
-def _part(block: Block) -> Body:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+def _content(part: Part) -> Body:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}

@@ -13,10 +13,11 @@ from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
 import triolet
+from triolet._checks import check_timeout
 from triolet.http._dialects import openai
 from triolet.http._problems import Problem, Refusal
 from triolet.http._routes._access import public
-from triolet.http._routes._replies import generates, next_chunks, stream_terms
+from triolet.http._routes._generation import generates, next_chunks, stream_options
 from triolet.http._routes._transcripts import Transcript, Transcripts
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange, json_response
 
@@ -31,16 +32,15 @@ def add_routes(app: QuartTrio, runtime: triolet.Runtime) -> None:
     @app.post("/streams")
     @generates
     async def create_stream() -> TrioResponse:
-        call = openai.read_chat(await current_exchange().read_json(runtime))
+        request = openai.read_chat(await current_exchange().read_json(runtime))
         for name in ("n", "tools", "logprobs"):  # Its events have no place for what they add.
-            if call.options.get(name) not in (None, [], 1 if name == "n" else None):
+            if request.options.get(name) not in (None, [], 1 if name == "n" else None):
                 raise triolet.InvalidRequestError(f"{name} needs /v1/chat/completions", name)
-        timeout = call.options.pop("timeout", None)
-        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 1e9):
-            raise triolet.InvalidRequestError("timeout must be seconds, above 0", "timeout")
-        with call.in_clients_terms():
-            start = await runtime.prepare(call.prompt, **call.options)
-        key = table.add(Transcript(start, timeout))
+        timeout = request.options.pop("timeout", None)
+        timeout = None if timeout is None else check_timeout("timeout", timeout)
+        with request.in_clients_terms():
+            start = await runtime.prepare(request.prompt, **request.options)
+        key = await table.add(Transcript(start, timeout))
         return json_response({"id": key, "url": quart.url_for("read_stream", key=key)})
 
     @app.get("/streams/<key>")
@@ -55,39 +55,28 @@ def add_routes(app: QuartTrio, runtime: triolet.Runtime) -> None:
         if quart.request.method == "HEAD":
             return TrioResponse(b"", content_type="text/event-stream")
         reader = _Reader(runtime, current_exchange(), transcript, int(last_id))
-        return Deferred(partial(reader.follow, table, key))
+        return Deferred(partial(reader.follow, table))
 
     @app.delete("/streams/<key>")
     async def cancel_stream(key: str) -> TrioResponse:
         transcript = table.find(key)
         if transcript.final is None:
             transcript.end("done", {"finish_reason": "cancelled", "usage": None})
-        table.remove(key)
+        table.forget(transcript)
         return TrioResponse(b"", 204)
-
-    @app.before_serving
-    async def expire_in_the_background() -> None:
-        """A mounted app may get no lifespan, and then entries expire when the table is used."""
-
-        async def sweep() -> None:
-            while True:
-                await trio.sleep(5)
-                table.expire()
-
-        app.nursery.start_soon(sweep)
 
 
 @attrs.define
 class _Reader:
-    """One connection's place in a transcript."""
+    """Sends a transcript to one connection, and generates the rest of it meanwhile."""
 
     _runtime: triolet.Runtime
     _exchange: Exchange
     _transcript: Transcript
     _last_id: int
 
-    async def follow(self, table: Transcripts, key: str) -> None:
-        with table.attach(key) as attachment:
+    async def follow(self, table: Transcripts) -> None:
+        with table.attach(self._transcript) as attachment:
             await self._exchange.start_events()
             await self._exchange.write(RETRY)
             await self._catch_up()
@@ -108,7 +97,7 @@ class _Reader:
         await trio.lowlevel.checkpoint_if_cancelled()
         if transcript.continuation is None:
             return
-        terms = stream_terms(self._exchange)
+        terms = stream_options(self._exchange)
         if transcript.timeout is not None:
             transcript.deadline = transcript.deadline or trio.current_time() + transcript.timeout
             terms["timeout"] = max(transcript.deadline - trio.current_time(), 1e-9)

@@ -19,8 +19,8 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
         body = await current_exchange().read_json(runtime)
         refuse(body, {"with_pieces": (False,), "return_token_strs": (False,)})
         if "messages" in body:
-            call = openai.read_chat(body)
-            tokens = await runtime.tokenize(call.prompt, **call.options)
+            request = openai.read_chat(body)
+            tokens = await runtime.tokenize(request.prompt, **request.options)
         elif isinstance(text := body.get("prompt", body.get("content")), str):
             adds_special = switch(
                 body, "add_special_tokens", switch(body, "add_special", "prompt" in body)
@@ -41,9 +41,9 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens() -> TrioResponse:
-        call = anthropic.read(await current_exchange().read_json(runtime))
+        request = anthropic.read(await current_exchange().read_json(runtime))
         return json_response(
-            {"input_tokens": len(await runtime.tokenize(call.prompt, **call.options))}
+            {"input_tokens": len(await runtime.tokenize(request.prompt, **request.options))}
         )
 
 

@@ -5,24 +5,23 @@ from __future__ import annotations
 import math
 import secrets
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import attrs
 import trio
 
-from triolet import Continuation, OverloadedError, Runtime, Stream
+from triolet import Continuation, OverloadedError, Reservation, Runtime, Stream
 from triolet.http import _json
 from triolet.http._problems import Refusal
 
 KEEP_SECONDS = 60
-ENTRY_BYTES = 1024
+ENTRY_BYTES = 3584  # A transcript's own objects, and the task that owns it.
 
 
 @attrs.define(eq=False)
 class Transcript:
-    """Events are numbered from 1. All are text or reasoning but the final one."""
+    """Holds a reply's events, numbered from 1. All but the final one are text or reasoning."""
 
     continuation: Continuation | None
     timeout: float | None
@@ -31,7 +30,7 @@ class Transcript:
     final: tuple[str, object] | None = None
     attachment: trio.CancelScope | None = None
     stream: Stream | None = None  # The attachment's, whose chunks taken so far are all in here.
-    charged_bytes: int = 0
+    lifetime: trio.CancelScope = attrs.field(factory=trio.CancelScope)  # That of its owner.
     _num_reasoning: int = 0  # Those events come first.
     _text: bytearray = attrs.field(factory=bytearray)
     _offsets: array[int] = attrs.field(factory=lambda: array("I", [0]))
@@ -76,42 +75,41 @@ class Transcript:
 
 
 class Transcripts:
-    """The one table. It is a single reservation, so it can take at most half of the buffers."""
+    """Finds transcripts by their keys. Together they take at most half of the request buffers.
+
+    Each has a task of its own, in the runtime's nursery, which holds its place here and its memory.
+    A transcript expires, or is deleted, by that task being cancelled.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
-        self._lifetime = ExitStack()  # That of the table: at no size, there is nothing to return.
-        self._reservation = self._lifetime.enter_context(runtime.reserve(0))
-        self._size = 0
-        self._all: dict[str, Transcript] = {}
-        self._unattached: OrderedDict[str, float] = OrderedDict()  # To when each expires.
+        self._runtime = runtime
+        self._by_key: dict[str, Transcript] = {}
+        # Each one's reservation and the size of that, with the longest unattached first.
+        self._charges: dict[Transcript, tuple[Reservation, int]] = {}
+        self._spare_bytes = runtime.limits.buffer_bytes // 2
 
-    def add(self, transcript: Transcript) -> str:
-        self.expire()
-        self._charge(transcript, transcript.size_bytes)
+    async def add(self, transcript: Transcript) -> str:
+        """Keep the transcript for `KEEP_SECONDS`, and return its key."""
         key = secrets.token_urlsafe(24)
-        self._all[key] = transcript
-        self._unattached[key] = trio.current_time() + KEEP_SECONDS
+        await self._runtime.start_task(self._own, key, transcript)
         return key
 
     def find(self, key: str) -> Transcript:
-        self.expire()
-        if key not in self._all:
+        transcript = self._by_key.get(key)
+        if transcript is None or transcript.lifetime.cancel_called:
             message = f"no such stream; one is kept for {KEEP_SECONDS} s after its last connection"
             raise Refusal(404, "stream_not_found", message)
-        return self._all[key]
+        return transcript
 
-    def remove(self, key: str) -> None:
-        transcript = self._all.pop(key)
-        self._unattached.pop(key, None)
+    def forget(self, transcript: Transcript) -> None:
         transcript.detach()
-        self._charge(transcript, 0)
+        transcript.lifetime.cancel()
 
     @contextmanager
-    def attach(self, key: str) -> Iterator[trio.CancelScope]:
-        """Run the block until it ends, another attaches, or the transcript is removed."""
-        transcript = self.find(key)
+    def attach(self, transcript: Transcript) -> Iterator[trio.CancelScope]:
+        """Run the ``with`` until it ends, another attaches, or the transcript is forgotten."""
         transcript.detach()
-        self._unattached.pop(key, None)
+        transcript.lifetime.deadline = math.inf
         with trio.CancelScope() as scope:
             transcript.attachment = scope
             try:
@@ -120,23 +118,45 @@ class Transcripts:
                 if transcript.attachment is scope:
                     transcript.attachment = None
                     transcript.let_go_of_stream()
-                    self._keep(key, transcript)
+                    self._keep(transcript)
 
-    def expire(self) -> None:
-        while next(iter(self._unattached.values()), math.inf) <= trio.current_time():
-            self.remove(next(iter(self._unattached)))
-
-    def _keep(self, key: str, transcript: Transcript) -> None:
-        """What it grew by was counted as the request's until now."""
-        self._unattached[key] = trio.current_time() + KEEP_SECONDS
-        while key in self._all:
+    async def _own(
+        self, key: str, transcript: Transcript, task_status: trio.TaskStatus[None]
+    ) -> None:
+        if (size := transcript.size_bytes) > self._spare_bytes:
+            raise OverloadedError(
+                "the streams that wait for their browsers have all the memory that they may take; "
+                "retry shortly, or raise --memory-budget"
+            )
+        transcript.lifetime.deadline = trio.current_time() + KEEP_SECONDS
+        with self._runtime.reserve(size) as reservation, transcript.lifetime:
+            self._by_key[key], self._charges[transcript] = transcript, (reservation, size)
+            self._spare_bytes -= size
             try:
-                self._charge(transcript, transcript.size_bytes)
-                return
-            except OverloadedError:
-                self.remove(next(iter(self._unattached)))
+                task_status.started()
+                await trio.sleep_forever()
+            finally:
+                del self._by_key[key]
+                self._spare_bytes += self._charges.pop(transcript)[1]
 
-    def _charge(self, transcript: Transcript, size: int) -> None:
-        total = self._size + size - transcript.charged_bytes
-        self._reservation.resize(total)
-        self._size, transcript.charged_bytes = total, size
+    def _keep(self, transcript: Transcript) -> None:
+        """Count what it has grown by, which was its request's memory until a moment ago."""
+        if transcript not in self._charges:
+            return
+        transcript.lifetime.deadline = trio.current_time() + KEEP_SECONDS
+        reservation, size_before = self._charges[transcript]
+        try:
+            reservation.resize(size := transcript.size_bytes)
+        except OverloadedError:  # Others have the memory, so dropping more streams would not help.
+            self.forget(transcript)
+            return
+        del self._charges[transcript]
+        self._charges[transcript] = reservation, size
+        self._spare_bytes -= size - size_before
+        excess = -self._spare_bytes
+        for oldest, (_, size) in self._charges.items():
+            if excess <= 0:
+                break
+            if oldest.attachment is None:
+                self.forget(oldest)
+                excess -= size

@@ -53,7 +53,7 @@ _PROTOCOL_ERRORS = {
 
 @attrs.frozen
 class Site:
-    """What all connections share."""
+    """Holds what all connections share."""
 
     app: AppWrapper
     config: Config
@@ -62,6 +62,8 @@ class Site:
 
 
 class Connection:
+    """Reads from and writes to one client's socket, for as many requests as it sends."""
+
     def __init__(self, site: Site, sock: socket.socket) -> None:
         self._site = site
         self._socket = sock
@@ -183,6 +185,8 @@ class Connection:
 
 
 class _Parser(h11.Connection):
+    """An h11 parser that never pauses, tells how much it holds, and allows no upgrade."""
+
     _num_header_bytes = 0
 
     @property
@@ -222,6 +226,8 @@ class _Parser(h11.Connection):
 
 
 class _Protocol(H11Protocol):
+    """Hypercorn's HTTP/1.1 protocol, with its own errors written as JSON."""
+
     def close(self) -> None:
         self.stream = None  # Or the two would keep the headers, in a cycle.
 

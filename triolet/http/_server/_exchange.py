@@ -68,6 +68,8 @@ def current_exchange() -> Exchange:
 
 
 class Exchange(TrioASGIHTTPConnection):
+    """Handles one request. A route uses it to read the body and to write the response."""
+
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         self._receive, self._send = receive, send
         self._cancel_scope = trio.CancelScope()

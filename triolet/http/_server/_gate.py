@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
-import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from quart_trio import QuartTrio
 
@@ -37,14 +36,10 @@ class Gate:
     ) -> None:
         await self._app(scope, receive, send)
 
-    @asynccontextmanager
-    async def open(self, runtime: Runtime, access: AccessSettings) -> AsyncIterator[None]:
-        app = create_app(runtime, **attrs.asdict(access))
-        async with trio.open_nursery() as app.nursery:
-            await app.startup()
-            self.runtime, self._app = runtime, app
-            try:
-                yield
-            finally:
-                self.runtime, self._app, self.excuse = None, self._closed, "the runtime has stopped"
-                app.nursery.cancel_scope.cancel()
+    @contextmanager
+    def open(self, runtime: Runtime, access: AccessSettings) -> Iterator[None]:
+        self.runtime, self._app = runtime, create_app(runtime, **attrs.asdict(access))
+        try:
+            yield
+        finally:
+            self.runtime, self._app, self.excuse = None, self._closed, "the runtime has stopped"

@@ -15,6 +15,7 @@ from hypercorn.config import Config
 from hypercorn.trio.worker_context import WorkerContext
 
 from triolet import OverloadedError, StartupError
+from triolet._system._process import raise_descriptor_limit
 from triolet.http._problems import Problem
 from triolet.http._server._connection import Connection, Site, linger, raw_response
 from triolet.http._server._gate import Gate
@@ -45,6 +46,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Listener:
+    """Gives each connection a task, and turns away those that there is no room for."""
+
     def __init__(self, gate: Gate, *, max_connections: int, stall_timeout: float) -> None:
         config = Config()
         config.errorlog = logger
@@ -53,7 +56,7 @@ class Listener:
         config.max_app_queue_size = 2
         self._gate = gate
         self._site = Site(ASGIWrapper(gate), config, WorkerContext(None), stall_timeout)
-        self._max_connections = min(max_connections, _descriptor_limit() - SPARE_DESCRIPTORS)
+        self._max_connections = min(max_connections, raise_descriptor_limit() - SPARE_DESCRIPTORS)
         self._connections: set[Connection] = set()
         self._num_refusing = 0
 
@@ -120,16 +123,3 @@ class Listener:
                 await linger(sock)
             finally:
                 self._num_refusing -= 1
-
-
-def _descriptor_limit() -> int:
-    """Raise the soft limit, which is often 1,024, as far as the system lets us."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, 10_240):  # macOS refuses its own hard limit.
-        with suppress(ValueError, OSError):
-            if soft < wanted:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return wanted
-    return soft if soft > 0 else 2**20

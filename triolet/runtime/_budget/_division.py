@@ -39,7 +39,7 @@ def too_small(budget: int, needed: int) -> StartupError:
 
 @attrs.frozen(kw_only=True)
 class BudgetDivision:
-    """Where the budget goes."""
+    """Says how many bytes of the memory budget go to each use."""
 
     budget: int
     resident: int  # Measured once the model was warm.

@@ -9,8 +9,8 @@ import attrs
 from triolet._protocol import Grammar, Ids, Sampling
 from triolet.runtime._cache._lease import Lease
 from triolet.runtime._engine._drafts import Drafter
+from triolet.runtime._engine._score_table import ScoreTable
 from triolet.runtime._engine._states import SEATED, SEEKING_SEAT, Event, Lifecycle, State
-from triolet.runtime._output._scores import ScoreTable
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 

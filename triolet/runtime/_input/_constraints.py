@@ -29,6 +29,8 @@ _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 @attrs.frozen
 class ToolUse:
+    """Says which tools a reply may call, whether it must call one, and how often it may."""
+
     callable: list[dict[str, Any]]  # Functions, of those that the prompt describes.
     must_call: bool
     max_calls: int

@@ -11,9 +11,10 @@ from typing import Any, TypedDict
 
 import attrs
 
-from triolet._checks import check_integer, check_number, check_switch, check_text
+from triolet._checks import check_integer, check_number, check_switch, check_text, check_timeout
 from triolet._errors import InvalidRequestError
 from triolet._protocol import Constraint, Sampling
+from triolet._settings import RuntimeSettings
 from triolet.runtime._input._constraints import constraint_size, read_constraint, read_tool_use
 
 MAX_STOP_STRINGS = 128
@@ -58,7 +59,7 @@ class Options(TypedDict, total=False):
 
 @attrs.frozen(kw_only=True)
 class StreamOptions:
-    """The options that concern one stream, and not its text."""
+    """Holds the options that concern one stream and don't change its text."""
 
     request_id: str
     timeout: float
@@ -67,7 +68,7 @@ class StreamOptions:
 
 @attrs.frozen(kw_only=True)
 class ReplyOptions:
-    """The options that, with the prompt, settle the text."""
+    """Holds the checked options that, together with the prompt, decide the reply's text."""
 
     sampling: Sampling
     max_tokens: int | None
@@ -94,11 +95,17 @@ def given(options: Options) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def take_timeout(options: dict[str, Any], name: str, default: float) -> float:
-    seconds = check_number(name, options.pop(name, default), 0, math.inf)
-    if seconds == 0:
-        raise InvalidRequestError(f"{name} must be above 0 seconds; leave it out for none", name)
-    return seconds
+def take_stream_options(
+    options: dict[str, Any], request_id: str, settings: RuntimeSettings
+) -> StreamOptions:
+    """Remove the options that concern one stream from *options*, and check them."""
+    timeout = check_timeout("timeout", options.pop("timeout", math.inf))
+    stall_timeout = options.pop("stall_timeout", settings.stall_timeout)
+    return StreamOptions(
+        request_id=request_id,
+        timeout=min(timeout, settings.request_timeout),
+        stall_timeout=check_timeout("stall_timeout", stall_timeout),
+    )
 
 
 def read_reply_options(options: Mapping[str, Any], vocab_size: int) -> ReplyOptions:

@@ -13,9 +13,9 @@ from triolet._checks import check_integer, check_list, check_text, describe
 from triolet._errors import InvalidRequestError, RequestTooLargeError
 from triolet._protocol import THOUGHT_OPENER, Ids, Message, Tokenizer
 from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES, Reservation
+from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
-from triolet.runtime._request._values import Continuation, TokenizedPrompt
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
@@ -25,7 +25,7 @@ BEYOND_CONTEXT = 32_768  # How many more tokens may be counted or spelled than c
 
 @attrs.frozen
 class PromptReader:
-    """Holds the one capacity formula: a prompt and its reply have at most `capacity` tokens."""
+    """Turns what a caller sent into a `Continuation`, and refuses what could never fit."""
 
     _tokenizer: Tokenizer
     _defaults: Mapping[str, Any]
@@ -47,23 +47,21 @@ class PromptReader:
                 raise InvalidRequestError(f"a continuation already settles {name}", name)
             return self._adopt(prompt, reservation)
 
-        recipe = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
+        reply = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
         is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
         prompts = cast(Sequence[OnePrompt], prompt if is_several else [prompt])
-        if (count := len(prompts) * recipe.num_choices) > MAX_CHOICES:
+        if (count := len(prompts) * reply.num_choices) > MAX_CHOICES:
             message = f"the request asks for {count} replies, and the limit is {MAX_CHOICES}"
             raise InvalidRequestError(message, "prompt")
         starts = []
         for each in prompts:
             starts.append(await self._start(each, options))
-            size = self._size(starts, recipe)
-            reservation.check_possible(size, "n" if recipe.num_choices > 1 else "max_tokens")
+            size = self._size(starts, reply)
+            reservation.check_possible(size, "n" if reply.num_choices > 1 else "max_tokens")
             reservation.resize(size)
-        if recipe.constraint and starts[0].in_thought:
-            recipe = attrs.evolve(
-                recipe, constraint=attrs.evolve(recipe.constraint, in_thought=True)
-            )
-        return Continuation(tuple(starts), recipe)
+        if reply.constraint and starts[0].in_thought:
+            reply = attrs.evolve(reply, constraint=attrs.evolve(reply.constraint, in_thought=True))
+        return Continuation(tuple(starts), reply)
 
     async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         limit = self.capacity + BEYOND_CONTEXT
@@ -80,10 +78,10 @@ class PromptReader:
 
     def _adopt(self, point: Continuation, reservation: Reservation) -> Continuation:
         """Check all that depends on the model, since a continuation may be another runtime's."""
-        for start in point._starts:
+        for start in point._prompts:
             self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
-        self._ids("logit_bias", point._recipe.sampling.bias_arrays[0])
-        reservation.check_possible(size := self._size(point._starts, point._recipe), "prompt")
+        self._ids("logit_bias", point._options.sampling.bias_arrays[0])
+        reservation.check_possible(size := self._size(point._prompts, point._options), "prompt")
         reservation.resize(size)
         return point
 
@@ -134,12 +132,12 @@ class PromptReader:
         what = f"a token id in {name}"
         return array("i", (check_integer(name, token, 0, last, what=what) for token in ids))
 
-    def _size(self, starts: Sequence[TokenizedPrompt], recipe: ReplyOptions) -> int:
-        num_new = self.capacity if recipe.max_tokens is None else recipe.max_tokens
+    def _size(self, starts: Sequence[TokenizedPrompt], reply: ReplyOptions) -> int:
+        num_new = self.capacity if reply.max_tokens is None else reply.max_tokens
         num_tokens = sum(min(start.num_prompt_tokens + num_new, self.capacity) for start in starts)
-        score_bytes = 0 if recipe.num_top_logprobs is None else 9 * (1 + recipe.num_top_logprobs)
+        score_bytes = 0 if reply.num_top_logprobs is None else 9 * (1 + reply.num_top_logprobs)
         each = len(starts) * REQUEST_BYTES + num_tokens * (TOKEN_BYTES + score_bytes)
-        return recipe.size_bytes + recipe.num_choices * each
+        return reply.size_bytes + reply.num_choices * each
 
     def _check_length(self, num_tokens: int | None, param: str) -> None:
         if num_tokens == 0:

@@ -6,22 +6,33 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import attrs
 import prometheus_client
 import trio
 
 from triolet._errors import DeadlineError, GenerationError, InvalidRequestError, TrioletError
-from triolet.runtime._engine._sequence import Sequence
-from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Usage
+from triolet.runtime._observe._statistics import Usage
 
 logger = logging.getLogger("triolet.requests")
 
 _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2, 5)]
 
 
+class Progress(Protocol):
+    """What the ledger reads of a request that has been admitted."""
+
+    @property
+    def finish_reason(self) -> str | None: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+
 class Ledger:
+    """Counts the outcomes of all requests, and keeps histograms of their times."""
+
     def __init__(self, registry: prometheus_client.CollectorRegistry) -> None:
         def histogram(name: str, description: str) -> prometheus_client.Histogram:
             buckets = [float(f"{bound:g}") for bound in _SECONDS]
@@ -52,11 +63,12 @@ class Ledger:
 
 @attrs.define(eq=False)
 class LedgerEntry:
+    """Follows one request, and records its one outcome."""
+
     _ledger: Ledger
     _request_id: str
     _arrived_at: float
-    _sequence: Sequence | None = None  # The first.
-    _stream: Stream | None = None
+    _stream: Progress | None = None
     _first_token_at: float | None = None
     is_closed: bool = False
 
@@ -64,8 +76,12 @@ class LedgerEntry:
     def is_complete(self) -> bool:
         return self._stream is not None and self._stream.finish_reason is not None
 
-    def admit(self, sequence: Sequence, stream: Stream) -> None:
-        self._sequence, self._stream = sequence, stream
+    def admit(self, stream: Progress) -> None:
+        self._stream = stream
+
+    def seated(self, moment: float) -> None:
+        """Note when the request's first reply got its first seat."""
+        self._ledger.queue_time.observe(moment - self._arrived_at)
 
     def advanced(self, last_advanced_at: float | None) -> float:
         """Note that a step has added to one of the replies, and return the time."""
@@ -87,8 +103,6 @@ class LedgerEntry:
         self.is_closed = True
         outcome, reason = self._outcome(error)
         self._ledger.outcomes[outcome, reason] += 1
-        if self._sequence is not None and self._sequence.first_seated_at is not None:
-            self._ledger.queue_time.observe(self._sequence.first_seated_at - self._arrived_at)
         nothing = Usage(prompt_tokens=0, completion_tokens=0, cached_tokens=0)
         usage = self._stream.usage if self._stream else nothing
         logger.info(

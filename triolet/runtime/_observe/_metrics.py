@@ -22,6 +22,8 @@ _USUAL_OUTCOMES = {
 
 @attrs.frozen(eq=False)
 class StatisticsCollector(Collector):
+    """Reads the statistics whenever Prometheus asks for them."""
+
     _model: str
     _statistics: Callable[[], Statistics]
     _ledger: Ledger

@@ -1,11 +1,11 @@
-"""What `Runtime.statistics` returns. ``GET /stats`` is the same as JSON."""
+"""The counts that callers get: `Runtime.statistics`, which is also ``/stats``, and `Usage`."""
 
 import attrs
 
 
 @attrs.frozen(kw_only=True)
 class RequestStatistics:
-    """Requests that are open now, and how the others ended."""
+    """Counts the requests that are open now, and how the others ended."""
 
     running: int
     waiting: int
@@ -18,7 +18,7 @@ class RequestStatistics:
 
 @attrs.frozen(kw_only=True)
 class BlockStatistics:
-    """KV blocks. Always ``free + leased + cached == total``."""
+    """Counts the blocks in each state. Always ``free + leased + cached == total``."""
 
     total: int
     free: int
@@ -28,6 +28,8 @@ class BlockStatistics:
 
 @attrs.frozen(kw_only=True)
 class MemoryStatistics:
+    """Gives the memory budget, and what is using it."""
+
     budget_bytes: int
     cached_bytes: int
     reserved_bytes: int  # Set aside for open requests, bodies, connections and browser streams.
@@ -36,7 +38,7 @@ class MemoryStatistics:
 
 @attrs.frozen(kw_only=True)
 class TokenStatistics:
-    """Totals since the runtime opened."""
+    """Counts tokens since the runtime opened."""
 
     prompt: int
     cached: int  # Prompt tokens that came from the cache.
@@ -47,7 +49,23 @@ class TokenStatistics:
 
 @attrs.frozen(kw_only=True)
 class Statistics:
+    """A snapshot of a runtime's counts."""
+
     requests: RequestStatistics
     blocks: BlockStatistics
     memory: MemoryStatistics
     tokens: TokenStatistics
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Counts the tokens of one request."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # Of the prompt.
+    reasoning_tokens: int = 0  # Of the completion.
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens

@@ -16,20 +16,22 @@ from typing import NamedTuple
 import attrs
 
 from triolet._protocol import THOUGHT_CLOSER, THOUGHT_OPENER, CallFormat
-from triolet.runtime._request._values import ToolCall
+from triolet.runtime._output._values import ToolCall
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _AROUND_CALLS = frozenset(" \t\r\n,;[]")
 
 
 class Parsed(NamedTuple):
+    """What some more of a reply has added to its answer, its thought and its calls."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
 
 
 class MarkupParser:
-    """A state machine: each ``_in_*`` method takes a character. ``_held`` is still undecided."""
+    """Gives each character to one ``_in_*`` method. Text that is still undecided is ``_held``."""
 
     def __init__(
         self,

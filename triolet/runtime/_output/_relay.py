@@ -6,19 +6,22 @@ from collections.abc import Sequence as SequenceOf
 
 from triolet._protocol import Tokenizer
 from triolet.runtime._engine._sequence import FinishReason, Sequence
+from triolet.runtime._input._continuation import TokenizedPrompt
 from triolet.runtime._input._options import ReplyOptions
 from triolet.runtime._output._markup import MarkupParser, Parsed
 from triolet.runtime._output._scores import Logprob, Logprobs
 from triolet.runtime._output._text import TextDecoder
-from triolet.runtime._request._values import Chunk, TokenizedPrompt
+from triolet.runtime._output._values import Chunk
 
 
 class Relay:
+    """Follows a sequence's new tokens, and makes a chunk whenever there is something to deliver."""
+
     def __init__(
         self,
         index: int,
         start: TokenizedPrompt,
-        recipe: ReplyOptions,
+        options: ReplyOptions,
         tokenizer: Tokenizer,
         sequence: Sequence,
         leader: Sequence,
@@ -28,16 +31,16 @@ class Relay:
         self.sequence = sequence
         self.first_position = self._position = self._sent = len(sequence.tokens)
         self._index = index
-        self._prompt_scores = leader.scores if recipe.scores_prompt else None
+        self._prompt_scores = leader.scores if options.scores_prompt else None
         self._spell = tokenizer.spell
         drops_space = start.is_new_message and tokenizer.adds_space
-        self._decoder = TextDecoder(tokenizer.token_bytes, recipe.stop, drops_space=drops_space)
+        self._decoder = TextDecoder(tokenizer.token_bytes, options.stop, drops_space=drops_space)
         self._parser = None
-        if start.is_chat and (recipe.tool_names or tokenizer.thinks):
+        if start.is_chat and (options.tool_names or tokenizer.thinks):
             self._parser = MarkupParser(
                 tokenizer.call_format,
-                recipe.tool_names,
-                max_calls=recipe.max_calls,
+                options.tool_names,
+                max_calls=options.max_calls,
                 may_think=tokenizer.thinks and start.is_new_message,
                 in_thought=start.in_thought,
                 seed=sequence.sampling.seed

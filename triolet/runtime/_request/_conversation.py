@@ -12,8 +12,8 @@ from triolet._errors import ConversationBusyError, InvalidRequestError
 from triolet._protocol import Message
 from triolet.runtime._input._messages import read_messages
 from triolet.runtime._input._options import Options, given
+from triolet.runtime._output._values import Choice
 from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Choice
 
 
 class _StreamSource(Protocol):
@@ -62,7 +62,7 @@ class Conversation:
             transcript as it was.
 
         Raises:
-            ConversationBusyError: If the block of another `send` is still open.
+            ConversationBusyError: If the ``async with`` of another `send` is still open.
         """
         if self._busy:
             raise ConversationBusyError(

@@ -25,15 +25,16 @@ from triolet._protocol import Tokenizer
 from triolet.runtime._cache._lease import Lease
 from triolet.runtime._cache.tiers._tiers import Tiers
 from triolet.runtime._engine._engine import Engine
+from triolet.runtime._engine._score_table import ScoreTable
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._engine._states import NEEDING_GRAMMAR, Event, State
+from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._grammars import Grammars, GrammarSlot
 from triolet.runtime._input._options import ReplyOptions, StreamOptions
 from triolet.runtime._observe._ledger import LedgerEntry
 from triolet.runtime._output._relay import Relay
-from triolet.runtime._output._scores import ScoreTable
+from triolet.runtime._output._values import Chunk
 from triolet.runtime._request._stream import Stream
-from triolet.runtime._request._values import Chunk, Continuation, TokenizedPrompt
 
 CHANNEL_CHUNKS = 32  # How far generation may run ahead of the reader.
 SEED_STRIDE = 0x9E3779B97F4A7C15  # Between replies, so that seeds 1 and 2 share none of them.
@@ -41,7 +42,7 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # Between replies, so that seeds 1 and 2 share
 
 @attrs.define(eq=False)
 class _Branch:
-    """What one reply's two tasks share."""
+    """Holds what one reply's generation task and relay task share."""
 
     sequence: Sequence
     relay: Relay
@@ -56,22 +57,24 @@ class _Branch:
 
 
 class Request:
+    """Owns all that one call of `Runtime.stream` starts, and ends it when the caller leaves."""
+
     def __init__(
         self,
         engine: Engine,
         tiers: Tiers,
         tokenizer: Tokenizer,
         grammars: Grammars,
-        terms: StreamOptions,
+        stream_options: StreamOptions,
         entry: LedgerEntry,
     ) -> None:
         self._engine = engine
         self._tiers = tiers
         self._tokenizer = tokenizer
         self._grammars = grammars
-        self._terms = terms
+        self._stream_options = stream_options
         self._entry = entry
-        self._scope = trio.CancelScope(relative_deadline=terms.timeout)
+        self._scope = trio.CancelScope(relative_deadline=stream_options.timeout)
         self._branches: list[_Branch] = []
         self._num_generating = 0
         self._error: TrioletError | None = None
@@ -89,7 +92,7 @@ class Request:
         return "waiting" if is_waiting else "paused"
 
     def interrupt(self, error: TrioletError) -> None:
-        """Cancel the request and the caller's block, which then raises *error*."""
+        """Cancel the request and the caller's ``async with``, which then raises *error*."""
         if not (self._has_left or self._entry.is_complete or self._scope.cancel_called):
             self._error = copy.copy(error)  # Without a traceback, which could lead back here.
             self._scope.cancel()
@@ -108,12 +111,12 @@ class Request:
     async def open(self, point: Continuation, capacity: int) -> AsyncIterator[Stream]:
         send, receive = trio.open_memory_channel[Chunk](CHANNEL_CHUNKS)
         with closing(receive), ExitStack() as held, unwrap_lone_exception():
-            for start in point._starts:
-                for number in range(point._recipe.num_choices):
-                    await self._add_branch(start, point._recipe, number, capacity, held)
+            for start in point._prompts:
+                for number in range(point._options.num_choices):
+                    await self._add_branch(start, point._options, number, capacity, held)
             relays = [branch.relay for branch in self._branches]
-            stream = Stream(self._terms.request_id, point._recipe, relays, receive)
-            self._entry.admit(relays[0].sequence, stream)
+            stream = Stream(self._stream_options.request_id, point._options, relays, receive)
+            self._entry.admit(stream)
             self._num_generating = len(relays)
             async with trio.open_nursery() as nursery:
                 for branch in self._branches:
@@ -129,33 +132,33 @@ class Request:
     async def _add_branch(
         self,
         start: TokenizedPrompt,
-        recipe: ReplyOptions,
+        options: ReplyOptions,
         number: int,
         capacity: int,
         held: ExitStack,
     ) -> None:
         tokens, first = array("i", start.tokens), self._branches[-number] if number else None
-        max_tokens = capacity if recipe.max_tokens is None else recipe.max_tokens
-        seed = (recipe.sampling.seed + number * SEED_STRIDE) % 2**64
-        ignores_end = recipe.ignore_eos and recipe.constraint is None
+        max_tokens = capacity if options.max_tokens is None else options.max_tokens
+        seed = (options.sampling.seed + number * SEED_STRIDE) % 2**64
+        ignores_end = options.ignore_eos and options.constraint is None
         sequence = Sequence(
             owner=id(self),
             tokens=tokens,
             num_prompt_tokens=start.num_prompt_tokens,
             max_length=min(start.num_prompt_tokens + max_tokens, capacity),
             end_tokens=frozenset() if ignores_end else self._tokenizer.end_tokens,
-            sampling=attrs.evolve(recipe.sampling, seed=seed),
-            lease=Lease(self._engine.scheduler.cache, recipe.namespace, trio.current_time),
+            sampling=attrs.evolve(options.sampling, seed=seed),
+            lease=Lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
         )
-        if recipe.num_top_logprobs is not None:
-            scores_prompt = recipe.scores_prompt and first is None
+        if options.num_top_logprobs is not None:
+            scores_prompt = options.scores_prompt and first is None
             sequence.scores = ScoreTable(
-                recipe.num_top_logprobs, 1 if scores_prompt else len(tokens)
+                options.num_top_logprobs, 1 if scores_prompt else len(tokens)
             )
-        grammar = held.enter_context(self._grammars.open(recipe.constraint))
+        grammar = held.enter_context(self._grammars.open(options.constraint))
         sequence.grammar = await grammar.compile(tokens[start.num_prompt_tokens :])
         leader = sequence if first is None else first.sequence
-        relay = Relay(len(self._branches), start, recipe, self._tokenizer, sequence, leader)
+        relay = Relay(len(self._branches), start, options, self._tokenizer, sequence, leader)
         prompt_ready = trio.Event() if first is None else first.prompt_ready
         self._branches.append(
             _Branch(sequence, relay, grammar, len(tokens), prompt_ready, is_first=first is None)
@@ -177,6 +180,8 @@ class Request:
                         raise
         finally:
             sequence.grammar = None
+            if branch is self._branches[0] and sequence.first_seated_at is not None:
+                self._entry.seated(sequence.first_seated_at)
             if cancelled_at is not None:
                 self._entry.released(trio.current_time() - cancelled_at)
             self._num_generating -= 1
@@ -240,7 +245,7 @@ class Request:
     ) -> None:
         sequence.lifecycle.process(Event.PAUSE)
         # Replies take turns at the channel, so each may wait for as many reads as there are.
-        patience = self._terms.stall_timeout * (1 + send.statistics().tasks_waiting_send)
+        patience = self._stream_options.stall_timeout * (1 + send.statistics().tasks_waiting_send)
         with trio.move_on_after(patience) as waiting:
             await send.send(chunk)
         if waiting.cancelled_caught:
@@ -251,5 +256,7 @@ class Request:
 
     def _interruption(self) -> TrioletError:
         if self._error is None:
-            return DeadlineError(f"the reply was not complete after {self._terms.timeout:g} s")
+            return DeadlineError(
+                f"the reply was not complete after {self._stream_options.timeout:g} s"
+            )
         return copy.copy(self._error)

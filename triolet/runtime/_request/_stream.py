@@ -8,14 +8,16 @@ import attrs
 import trio
 
 from triolet.runtime._engine._sequence import FinishReason
+from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._options import ReplyOptions
+from triolet.runtime._observe._statistics import Usage
 from triolet.runtime._output._relay import Relay
-from triolet.runtime._request._values import Choice, Chunk, Continuation, ToolCall, Usage
+from triolet.runtime._output._values import Choice, Chunk, ToolCall
 
 
 @attrs.define(eq=False)
 class _Taken:
-    """How much of one reply the caller has."""
+    """Records how much of one reply the caller has taken."""
 
     relay: Relay
     length: int
@@ -55,7 +57,7 @@ class _Taken:
 class Stream:
     """A request's replies, usually one, as an async iterator of chunks.
 
-    Its attributes describe the chunks taken so far, and stay readable after the block.
+    Its attributes describe the chunks taken so far, and stay readable after the ``async with``.
 
     Attributes:
         finish_reason: That of the first reply, once all are whole.
@@ -64,13 +66,13 @@ class Stream:
     def __init__(
         self,
         request_id: str,
-        recipe: ReplyOptions,
+        options: ReplyOptions,
         relays: Sequence[Relay],
         chunks: trio.MemoryReceiveChannel[Chunk],
     ) -> None:
         self.request_id = request_id
         self.finish_reason: FinishReason | None = None
-        self._recipe = recipe
+        self._options = options
         self._taken = [_Taken(relay, relay.first_position) for relay in relays]
         self._chunks = chunks
         self._on_finish: Callable[[Choice], None] | None = None
@@ -89,7 +91,7 @@ class Stream:
 
     @property
     def usage(self) -> Usage:
-        prompts = [taken.relay.sequence for taken in self._taken[:: self._recipe.num_choices]]
+        prompts = [taken.relay.sequence for taken in self._taken[:: self._options.num_choices]]
         return Usage(
             prompt_tokens=sum(sequence.num_prompt_tokens for sequence in prompts),
             completion_tokens=sum(
@@ -111,7 +113,7 @@ class Stream:
             return None
         [taken] = self._taken
         tokens = taken.relay.sequence.tokens[: taken.length].tobytes()
-        return Continuation((attrs.evolve(taken.relay.start, tokens=tokens),), self._recipe)
+        return Continuation((attrs.evolve(taken.relay.start, tokens=tokens),), self._options)
 
     def __aiter__(self) -> Stream:
         return self

@@ -24,6 +24,8 @@ _MOST_VICTIMS = 4096  # Of one scan, whose memory must not grow with the folder.
 
 
 class DiskStore:
+    """The `Store` behind ``--cache-dir``."""
+
     name = "disk"
 
     def __init__(self, parent: str, form: Format, *, quota: int, ttl: float) -> None:

@@ -15,6 +15,8 @@ _HEADER_BYTES = len(_MAGIC) + 16
 
 @attrs.frozen
 class Format:
+    """Gives the keys and the size of one model's stored blocks."""
+
     identity: bytes  # A hash of all that decides a block's bytes, except salt and tokens.
     block_bytes: int
 

@@ -27,6 +27,8 @@ QUIET_SECONDS = 60  # Between two log lines about corrupt blocks.
 
 
 class Meters:
+    """Holds the Prometheus metrics that all tiers share."""
+
     def __init__(self, registry: prometheus_client.CollectorRegistry) -> None:
         counter, gauge = prometheus_client.Counter, prometheus_client.Gauge
         self.blocks = counter(
@@ -46,7 +48,7 @@ class Meters:
 
 @attrs.frozen
 class _Failure:
-    """Only the text: an exception's traceback would keep the staged blocks."""
+    """Keeps only an error's text, since its traceback would keep the staged blocks alive."""
 
     cause: str
 

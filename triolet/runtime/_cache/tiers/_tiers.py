@@ -31,7 +31,7 @@ REST_RATIO, CROWDED_REST_RATIO = 10, 120
 
 @attrs.frozen
 class Storage:
-    """The stores, nearest first, and what is in them."""
+    """Lists the stores, nearest first, with the format of their values and how they are paced."""
 
     stores: tuple[Store, ...] = ()
     form: Format = attrs.field(default=Format(b"", 1))

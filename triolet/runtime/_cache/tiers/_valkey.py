@@ -18,6 +18,8 @@ _LONGEST_SECONDS = 10 * 365 * 86400  # In place of "never", so that volatile-lru
 
 
 class ValkeyStore:
+    """The `Store` behind ``--cache-url``."""
+
     name = "valkey"
 
     def __init__(self, url: str, form: Format, *, timeout: float, ttl: float) -> None:

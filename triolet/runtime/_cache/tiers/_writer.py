@@ -29,6 +29,8 @@ DEPTH_SECONDS = 1e-4  # A block looks this much older than its parent, so that i
 
 @attrs.define(eq=False)
 class Writer:
+    """Stores new blocks in one tier, and tells it which of its blocks are still in use."""
+
     _tier: Tier
     _engine: Engine
     _cache: PrefixCache

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from triolet.runtime._engine._sequence import FinishReason
-from triolet.runtime._input._options import ReplyOptions
+from triolet.runtime._observe._statistics import Usage
 from triolet.runtime._output._scores import Logprob
 
 
@@ -67,47 +67,8 @@ class Choice:
 
 
 @attrs.frozen(kw_only=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int  # Of the prompt.
-    reasoning_tokens: int = 0  # Of the completion.
-
-    @property
-    def total_tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
-
-
-@attrs.frozen(kw_only=True)
 class Reply(Choice):
     """The first reply, with all of them in `choices`."""
 
     usage: Usage
     choices: tuple[Choice, ...] = attrs.field(repr=False)
-
-
-@attrs.frozen
-class TokenizedPrompt:
-    """A prompt, and whatever of its reply there is already."""
-
-    tokens: bytes
-    num_prompt_tokens: int
-    is_chat: bool
-    is_new_message: bool = False
-    in_thought: bool = False
-
-
-@attrs.frozen(repr=False)
-class Continuation:
-    """A point in a reply. Pass it to `Runtime.stream` as the prompt to carry on from there.
-
-    It holds tokens and options, and nothing of the runtime's.
-    """
-
-    _starts: tuple[TokenizedPrompt, ...]
-    _recipe: ReplyOptions
-
-    @property
-    def size_bytes(self) -> int:
-        """About how much memory it takes."""
-        return sum(128 + len(start.tokens) for start in self._starts) + self._recipe.size_bytes

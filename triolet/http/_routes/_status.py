@@ -1,0 +1,53 @@
+"""The routes that describe the server and its model, and the one that empties its cache."""
+
+from __future__ import annotations
+
+import time
+
+import attrs
+import prometheus_client
+from quart_trio import QuartTrio
+from quart_trio.wrappers import TrioResponse
+
+from triolet import Runtime, RuntimeClosedError
+from triolet.http._routes._access import public
+from triolet.http._server._exchange import json_response
+
+
+def add_routes(app: QuartTrio, runtime: Runtime) -> None:
+    model = {
+        "id": runtime.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "triolet",
+        "max_model_len": runtime.limits.max_context,
+    }
+
+    @app.get("/v1/models")
+    async def list_models() -> TrioResponse:
+        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/<path:name>")
+    async def show_model(name: str) -> TrioResponse:
+        return json_response(model)
+
+    @app.get("/health")
+    @public
+    async def health() -> TrioResponse:
+        if not runtime.accepting:
+            raise RuntimeClosedError("the runtime is shutting down or has stopped")
+        return json_response({"status": "ok"})
+
+    @app.get("/stats")
+    async def stats() -> TrioResponse:
+        return json_response(attrs.asdict(runtime.statistics()), 200, {"cache-control": "no-store"})
+
+    @app.get("/metrics")
+    async def metrics() -> TrioResponse:
+        # Newer formats would rewrite the colons in the names that routers read.
+        text = prometheus_client.generate_latest(runtime.metrics)
+        return TrioResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @app.delete("/cache")
+    async def clear_cache() -> TrioResponse:
+        return json_response({"freed_blocks": runtime.clear_cache()})

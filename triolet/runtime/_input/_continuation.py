@@ -1,0 +1,34 @@
+"""A request once it has been checked and tokenized, at its start or at any later point."""
+
+from __future__ import annotations
+
+import attrs
+
+from triolet.runtime._input._options import ReplyOptions
+
+
+@attrs.frozen
+class TokenizedPrompt:
+    """Holds a prompt's tokens, followed by whatever of its reply there is already."""
+
+    tokens: bytes
+    num_prompt_tokens: int
+    is_chat: bool
+    is_new_message: bool = False
+    in_thought: bool = False
+
+
+@attrs.frozen(repr=False)
+class Continuation:
+    """A point in a reply. Pass it to `Runtime.stream` as the prompt to carry on from there.
+
+    It holds tokens and options, and nothing of the runtime's.
+    """
+
+    _prompts: tuple[TokenizedPrompt, ...]
+    _options: ReplyOptions
+
+    @property
+    def size_bytes(self) -> int:
+        """About how much memory it takes."""
+        return sum(128 + len(start.tokens) for start in self._prompts) + self._options.size_bytes
