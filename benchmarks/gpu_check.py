@@ -257,8 +257,10 @@ async def speed(folder, scale, check):
     # A step reads every weight once, and each stream's keys and values.
     model, bandwidth = open_checkpoint(str(folder)).architecture, copy_bandwidth()
     weights = sum(linear.inputs * linear.outputs for linear in model.linears)
+    if model.head != model.embedding:  # Only a few rows of the embedding are read.
+        weights -= model.vocab_size * model.hidden_size
     context = scale.short_prompt + scale.reply_tokens["triton"] // 2
-    kv = context * len(model.layers) * 2 * model.num_kv_heads * model.head_dim
+    kv = context * sum(2 * each.num_kv_heads * each.head_dim for each in model.attentions)
     values_per_second = bandwidth / getattr(torch, DTYPE).itemsize
     rates["bandwidth limit"] = [n * values_per_second / (weights + n * kv) for n in scale.streams]
 

@@ -97,14 +97,19 @@ def _cases(vocab_size: int) -> Iterator[tuple[str, Step]]:
 
 def _multiply_adds(model: Architecture, step: Step) -> int:
     """Those that are needed: in the last layer, rows that don't draw stop at keys and values."""
-    qkv, *rest = (linear.inputs * linear.outputs for linear in model.layers[0].linears)
-    total = 0
+    last, total = model.layers[-1], 0
+    products = sum(it.inputs * it.outputs for each in model.sublayers for it in each.linears)
+    after_keys = sum(
+        it.inputs * it.outputs for it in (last.mixer.output, *last.feed_forward.linears)
+    )
+    widths = [2 * each.num_heads * each.head_dim for each in model.attentions]
     for span in step.spans:
         for position in range(span.start, len(span.tokens)):
-            draws = position >= len(span.tokens) - span.num_draws
-            attention = 2 * (position + 1) * model.num_heads * model.head_dim
-            total += len(model.layers) * qkv + draws * model.vocab_size * model.hidden_size
-            total += (len(model.layers) - 1 + draws) * (attention + sum(rest))
+            total += products + (position + 1) * sum(widths)
+            if position >= len(span.tokens) - span.num_draws:
+                total += model.vocab_size * model.hidden_size
+            else:
+                total -= after_keys + (position + 1) * widths[-1]
     return total
 
 

@@ -39,6 +39,22 @@ def test_a_bad_setting_is_named(name, value):
         triolet.open_runtime("unused", **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("device", "tpu"),
+        ("device", "cuda:01"),
+        ("dtype", "int4"),
+        ("backend", "metal"),
+        ("quantize", "int4"),
+        ("threads", 0),
+    ],
+)
+def test_a_bad_way_to_compute_is_refused_with_its_flag_and_value(name, value):
+    with pytest.raises(triolet.StartupError, match=rf"--{name} \({name}=\): {value!r} is not"):
+        RuntimeSettings(**{name: value})
+
+
 def test_flags_come_before_variables(monkeypatch):
     monkeypatch.setenv("TRIOLET_MAX_RUNNING", "3")
     monkeypatch.setenv("TRIOLET_MAX_WAITING", "4")

@@ -78,6 +78,12 @@ def _choice(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def _device(value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name := str(value)):
+        raise ValueError(f"{value!r} is not one of auto, cpu, cuda, cuda:N")
+    return name
+
+
 def _switch(value: object) -> bool:
     yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
     return _choice(*yes, *no)(value) in yes
@@ -129,7 +135,7 @@ def _origins(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class RuntimeSettings:
-    device: str = _setting(str, "auto", "NAME", "auto, cpu, cuda or cuda:N.")
+    device: str = _setting(_device, "auto", "NAME", "auto, cpu, cuda or cuda:N.")
     dtype: str = _setting(
         _choice("auto", "bfloat16", "float16", "float32"),
         "auto",

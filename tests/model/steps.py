@@ -7,7 +7,7 @@ import numpy as np
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet.model._load import Compute, load_model
-from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 
 GREEDY = Sampling(temperature=0)
 
@@ -35,11 +35,13 @@ ODD_CONFIG = {
 
 
 @contextmanager
-def loaded(name, num_blocks=128, **compute):
-    """A model whose blocks are full of NaN."""
+def loaded(checkpoint, num_blocks=128, **compute):
+    """A model whose blocks are full of NaN, from a checkpoint or the name of one."""
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_checkpoint(str(checkpoint))
     if compute.get("backend") == "torch":
         compute["threads"] = 1  # OpenMP's threads crawl on a machine that is doing anything else.
-    model = load_model(open_checkpoint(str(name)), Compute(**compute), lambda: None)
+    model = load_model(checkpoint, Compute(**compute), lambda: None)
     try:
         model.allocate(num_blocks)
         poison(model)
@@ -51,6 +53,11 @@ def loaded(name, num_blocks=128, **compute):
 def poison(model):
     for block in range(model.num_blocks):
         model.write_block(block, memoryview(b"\xff" * model.block_bytes))
+
+
+def block_bytes(model, block):
+    model.read_block(block, memoryview(data := bytearray(model.block_bytes)))
+    return data
 
 
 def random_tokens(count, seed=0, vocab_size=300):

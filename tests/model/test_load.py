@@ -2,8 +2,6 @@
 
 import gc
 import json
-import logging
-import os
 import subprocess
 import sys
 import threading
@@ -16,9 +14,9 @@ from tests import ROOT
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import greedy, loaded
 from triolet._errors import StartupError
-from triolet.model import _load
+from triolet._settings import RuntimeSettings
+from triolet.model._backends import _choice
 from triolet.model._load import Compute, load_model
-from triolet.model._native import _jit
 from triolet.model._sources._checkpoint import open_checkpoint
 
 MIB = 1 << 20
@@ -46,19 +44,48 @@ def test_auto_chooses_what_suits_the_rest(compute, description, odd_checkpoint):
     ("compute", "cause"),
     [
         ({"device": "cuda"}, "no CUDA device"),
-        ({"device": "tpu"}, "--device can't be 'tpu'"),
-        ({"dtype": "int4"}, "--dtype can't be 'int4'"),
-        ({"backend": "metal"}, "--backend can't be 'metal'"),
-        ({"quantize": "int4"}, "--quantize can't be 'int4'"),
-        ({"threads": 0}, "--threads can't be 0"),
         ({"backend": "cpu", "dtype": "float32"}, "computes in bfloat16"),
         ({"backend": "torch", "quantize": "int8"}, "--quantize needs the cpu back end"),
     ],
 )
-def test_bad_settings_are_refused(compute, cause, odd_checkpoint, monkeypatch):
-    monkeypatch.setattr(_load, "_has_cuda", lambda: False)
+def test_settings_that_do_not_go_together_are_refused(compute, cause, odd_checkpoint, monkeypatch):
+    monkeypatch.setattr(_choice, "_count_cuda_devices", lambda: 0)
     with pytest.raises(StartupError, match=cause):
         load_model(open_checkpoint(str(odd_checkpoint)), Compute(**compute), lambda: None)
+
+
+def test_a_device_beyond_the_last_is_refused(monkeypatch):
+    monkeypatch.setattr(_choice, "_count_cuda_devices", lambda: 2)
+    assert _choice.choose(Compute(device="cuda:1", dtype="float16")).backend == "triton"
+    with pytest.raises(StartupError, match="no CUDA device that PyTorch can use as cuda:2"):
+        _choice.choose(Compute(device="cuda:2"))
+
+
+def test_quantizing_stays_on_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(_choice, "_count_cuda_devices", lambda: 1)
+    assert _choice.choose(Compute(dtype="bfloat16")).device == "cuda"
+    assert _choice.choose(Compute(quantize="int8")).device == "cpu"
+
+
+def test_the_settings_accept_all_that_back_ends_offer():
+    for name, provider in _choice.PROVIDERS.items():
+        for quantize in None, *provider.quantizations:
+            settings = RuntimeSettings(backend=name, quantize=quantize)
+            assert (settings.backend, settings.quantize) == (name, quantize)
+
+
+CHOOSE = """
+import sys
+from triolet.model._load import Compute, choose
+
+print([choose(Compute(device="cpu", dtype=dtype)).backend for dtype in ("auto", "float32")])
+print(sys.modules.keys() & {"numba", "torch", "triton"})
+"""
+
+
+def test_choosing_a_back_end_imports_none_of_their_libraries():
+    output = subprocess.check_output([sys.executable, "-c", CHOOSE], cwd=ROOT, text=True)
+    assert output.splitlines() == ["['cpu', 'torch']", "set()"]
 
 
 @pytest.fixture
@@ -139,47 +166,3 @@ def test_memory_stays_within_the_estimate_and_then_does_not_grow(backend):
     assert 0 <= spare < 200 * MIB
     assert growth < 2 * MIB
     assert imported_torch == (backend == "torch")
-
-
-def double(x):
-    return 2 * x
-
-
-@pytest.fixture
-def restart(tmp_path, monkeypatch):
-    """Moves the kernel cache. Gives a function that forgets what this process has compiled."""
-
-    def restart():
-        for name in "_compile", "_announce", "_root":
-            fresh = _jit.functools.cache(getattr(_jit, name).__wrapped__)
-            monkeypatch.setattr(_jit, name, fresh)
-
-    monkeypatch.setattr(_jit.numba.config, "CACHE_DIR", str(tmp_path / "cache"))
-    restart()
-    return restart
-
-
-def test_only_the_first_start_compiles_and_says_so(restart, caplog):
-    caplog.set_level(logging.INFO, "triolet")
-    for is_first in True, False:
-        assert _jit.is_cached(double, 1) != is_first
-        assert _jit.compiled(double, 1)(4) == 8
-        assert ("compiling" in caplog.text) == is_first
-        restart()
-        caplog.clear()
-
-
-def test_a_damaged_kernel_cache_is_discarded(restart, tmp_path):
-    _jit.compiled(double, 1)
-    [file] = tmp_path.rglob("*.nbc")
-    os.truncate(file, 100)
-    restart()
-    assert _jit.compiled(double, 1)(4) == 8
-    assert not file.exists()
-
-
-def test_kernels_compile_with_nowhere_to_keep_them(restart, tmp_path, monkeypatch, caplog):
-    (tmp_path / "cache").write_text("a file, where a folder should be")
-    monkeypatch.setattr(_jit.tempfile, "tempdir", str(tmp_path / "cache"))
-    assert _jit.compiled(double, 1)(4) == 8
-    assert "NUMBA_CACHE_DIR" in caplog.text

@@ -17,37 +17,35 @@ from pathlib import Path
 
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
-from triolet.model._load import Compute, LoadedModel
+from triolet.model._backends._choice import PROVIDERS
+from triolet.model._load import LoadedModel
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._architecture import Architecture
 
-# The features that can change arithmetic. The rest differ even between like machines of one cloud.
-_VECTOR_FEATURE = re.compile(r"avx|amx|fma|f16c|s?sse|neon|sve|sme|bf16|dotprod|i8mm|fullfp16")
-
-
 SAMPLE_TOKENS = 2 * BLOCK_TOKENS
-# Raise a back end's number for a change in its arithmetic that a text that short doesn't show.
-REVISIONS = {"cpu": 1, "torch": 1, "triton": 1}
 
 
 def identify(
     checkpoint: Checkpoint, model: LoadedModel, check_cancelled: Callable[[], None]
 ) -> bytes:
-    """The same on every machine that would compute the same blocks. It replaces the pool."""
-    compute = model.compute
+    """Return a hash that is the same on every machine that would compute the same blocks.
+
+    This replaces the model's pool.
+    """
+    compute, provider = model.compute, PROVIDERS[model.compute.backend]
     facts = {
-        "weights": [_hash_weights(path, check_cancelled) for path in checkpoint.weight_files],
-        "config": json.loads((checkpoint.folder / "config.json").read_bytes()),
-        "compute": [compute.backend, REVISIONS[compute.backend], compute.dtype, compute.quantize],
+        "weights": [_hash_weights(path, check_cancelled) for path in checkpoint.source.files],
+        "config": checkpoint.config,
+        "compute": [provider.name, provider.revision, compute.dtype, compute.quantize],
         "sample": _hash_sample(model, checkpoint.architecture),
-        "machine": [platform.machine(), *_machine(compute)],
+        "machine": [platform.machine(), *provider.describe_machine(compute.device)],
         "layout": [BLOCK_TOKENS, model.block_bytes, sys.byteorder],
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
 
 def _hash_sample(model: LoadedModel, architecture: Architecture) -> str:
-    """Of the blocks for a fixed text, which shows their layout and the kernels' rounding."""
+    """Hash the blocks of a fixed text, which show their layout and the kernels' rounding."""
     length = min(SAMPLE_TOKENS, architecture.max_context)
     tokens = array("i", (7919 * position % architecture.vocab_size for position in range(length)))
     blocks = array("i", range(SAMPLE_TOKENS // BLOCK_TOKENS))
@@ -75,16 +73,3 @@ def _hash_weights(path: Path, check_cancelled: Callable[[], None]) -> str:
     except OSError as error:
         raise StartupError(f"can't read {path} ({error})") from None
     return digest.hexdigest()
-
-
-def _machine(compute: Compute) -> list[str]:
-    """What the arithmetic runs on."""
-    if compute.backend == "cpu":
-        from triolet.model._native._jit import CPU_FEATURES
-
-        return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))
-    import torch
-
-    if compute.device == "cpu":
-        return [torch.backends.cpu.get_cpu_capability()]
-    return [torch.cuda.get_device_name(compute.device)]

@@ -6,7 +6,17 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
-from tests.model.steps import ODD_CONFIG, all_logits, greedy, loaded, random_tokens, span, step
+from tests.model.spoiled import assert_only_later_positions_are_spoiled, spoil_embedding
+from tests.model.steps import (
+    ODD_CONFIG,
+    all_logits,
+    block_bytes,
+    greedy,
+    loaded,
+    random_tokens,
+    span,
+    step,
+)
 from triolet.model._sources._checkpoint import open_checkpoint
 
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -59,6 +69,13 @@ def test_half_precision_shards_with_a_stray_file(dtype, device, odd_checkpoint, 
     for computed, tolerance in ("float32", 1e-4), (str(dtype).removeprefix("torch."), 0.15):
         with loaded(tmp_path, backend="torch", dtype=computed, device=device) as model:
             np.testing.assert_allclose(all_logits(model, tokens), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_token_that_is_not_finite_spoils_nothing_before_it(value, device, tmp_path):
+    folder = spoil_embedding(make_tiny_checkpoint(tmp_path, **ODD_CONFIG), value)
+    with loaded(folder, backend="torch", device=device) as model:
+        assert_only_later_positions_are_spoiled(model.logits, lambda it: block_bytes(model, it))
 
 
 def test_a_batch_goes_on_without_the_span_that_left(device, odd_checkpoint):

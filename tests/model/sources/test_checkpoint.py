@@ -46,7 +46,7 @@ def test_end_tokens_are_those_of_both_configs(folder):
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks 'low_freq_factor'"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"hidden_size": "big"}, "hidden_size is 'big'"),
+        ({"hidden_size": "big"}, "hidden_size must be an integer of at least 1, not 'big'"),
         ({"num_key_value_heads": 3}, "can't share"),
         ({"intermediate_size": 65}, "shape [64, 32], but its config.json implies [65, 32]"),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
@@ -130,7 +130,7 @@ def test_only_needed_files_are_downloaded_and_only_once(hub, folder):
     assert open_checkpoint("test/model").architecture.vocab_size == 100
     assert {name for method, name in hub if method == "GET"} == needed
     hub.clear()
-    assert open_checkpoint("test/model").read(NORM).shape == (32,)
+    assert open_checkpoint("test/model").source.read(NORM).shape == (32,)
     assert hub == []
 
 

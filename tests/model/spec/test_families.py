@@ -1,6 +1,7 @@
 """Each family's logits against those of ``transformers``."""
 
 import json
+import shutil
 from array import array
 from contextlib import closing
 
@@ -8,19 +9,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from numpy.linalg import norm
 
 import triolet
-from tests.families import FAMILIES, GEMMA, SHAPE, randomized, save_family
+from tests.families import FAMILIES, GEMMA, LLAMA3, SHAPE, randomized, save_family
 from triolet._protocol import Sampling, Span, Step
 from triolet.model._load import Compute, load_model
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec.families import describe
 
 TOKENS = array("i", np.random.default_rng(0).integers(3, 320, 300).tolist())
-BACKENDS = {
-    "torch": (Compute(backend="torch", device="cpu", dtype="float32"), 2e-4),
-    "cpu": (Compute(backend="cpu"), 0.08),
-}
+TORCH, CPU = Compute(backend="torch", device="cpu", dtype="float32"), Compute(backend="cpu")
 
 
 def our_logits(folder, compute, length, chunk=50, max_context=None):
@@ -38,32 +37,68 @@ def our_logits(folder, compute, length, chunk=50, max_context=None):
     return np.concatenate(rows)
 
 
-def assert_matches(logits, reference, tolerance):
-    with torch.inference_mode():
-        expected = reference(input_ids=torch.tensor([TOKENS[: len(logits)]])).logits[0].numpy()
-    assert np.abs(logits - expected).max() < tolerance * expected.std()
+@torch.inference_mode()
+def their_logits(model, length):
+    return model(input_ids=torch.tensor([TOKENS[:length]])).logits[0].float().numpy()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+def assert_matches(logits, reference):
+    expected = their_logits(reference, len(logits))
+    assert np.abs(logits - expected).max() < 2e-4 * expected.std()
+
+
+def is_as_close_as_bfloat16_allows(logits, reference, folder):
+    """The bound is how far ``transformers`` strays when it computes in bfloat16 itself.
+
+    How much the cpu back end rounds depends on the CPU, but it never rounds more values than that
+    does. The one largest error is partly chance, so it gets twice the room.
+    """
+    rounding = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    expected = their_logits(reference, len(logits))
+    ours, theirs = logits - expected, their_logits(rounding, len(logits)) - expected
+    return norm(ours) < norm(theirs) and np.abs(ours).max() < 2 * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match(tmp_path, name, backend):
-    reference, (compute, tolerance) = save_family(name, tmp_path), BACKENDS[backend]
-    assert_matches(
-        our_logits(tmp_path, compute, 120 if name == "phi4" else 300), reference, tolerance
-    )
+    reference, length = save_family(name, tmp_path), 120 if name == "phi4" else 300
+    if backend == "torch":
+        assert_matches(our_logits(tmp_path, TORCH, length), reference)
+    else:
+        logits = our_logits(tmp_path, CPU, length)
+        assert is_as_close_as_bfloat16_allows(logits, reference, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [
+        ("phi3", {"sliding_window": 34}),
+        ("gemma3", {"query_pre_attn_scalar": 22}),
+        ("qwen2", {"model_type": "mistral", "sliding_window": 40}),  # It loses the biases.
+        ("llama3", {"rope_parameters": LLAMA3 | {"factor": 4.2}}),
+    ],
+)
+def test_that_bound_catches_a_small_mistake(tmp_path, name, mistake):
+    reference = save_family(name, tmp_path / "right")
+    wrong = shutil.copytree(tmp_path / "right", tmp_path / "wrong")
+    config = json.loads((wrong / "config.json").read_text())
+    (wrong / "config.json").write_text(json.dumps(config | mistake))
+    logits = our_logits(wrong, CPU, 300)
+    assert not is_as_close_as_bfloat16_allows(logits, reference, tmp_path / "right")
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3"])
 def test_a_sliding_window_gives_the_same_bits_however_the_prompt_is_cut(tmp_path, name):
     save_family(name, tmp_path)
-    whole, by_token = (our_logits(tmp_path, BACKENDS["cpu"][0], 300, chunk) for chunk in (60, 1))
+    whole, by_token = (our_logits(tmp_path, CPU, 300, chunk) for chunk in (60, 1))
     assert np.array_equal(whole, by_token)
 
 
 def test_longrope_takes_its_long_frequencies_when_a_long_context_is_served(tmp_path):
-    reference, (compute, tolerance) = save_family("phi4", tmp_path), BACKENDS["torch"]
+    reference = save_family("phi4", tmp_path)
     assert open_checkpoint(str(tmp_path)).architecture.max_context == 128
-    assert_matches(our_logits(tmp_path, compute, 300, max_context=512), reference, tolerance)
+    assert_matches(our_logits(tmp_path, TORCH, 300, max_context=512), reference)
     with pytest.raises(triolet.StartupError, match="at most 512 tokens"):
         open_checkpoint(str(tmp_path), 513)
 
@@ -78,8 +113,7 @@ def test_gemma_beside_a_vision_tower(tmp_path):
     config = transformers.Gemma3Config(text_config=SHAPE | GEMMA, vision_config=vision)
     reference = randomized(transformers.Gemma3ForConditionalGeneration(config))
     reference.save_pretrained(tmp_path)
-    compute, tolerance = BACKENDS["torch"]
-    assert_matches(our_logits(tmp_path, compute, 60), reference, tolerance)
+    assert_matches(our_logits(tmp_path, TORCH, 60), reference)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from triolet._errors import StartupError
 
@@ -29,8 +31,14 @@ def map_memory(size: int, *, huge_pages: bool) -> mmap.mmap:
     return mapping
 
 
+def mapped_zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """Make an array in a mapping of its own, in huge pages where the system has them."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, map_memory(max(1, size), huge_pages=True))
+
+
 class HostPool:
-    """KV blocks in main memory. Each is whole pages, so it can be given back by itself."""
+    """Keeps blocks in main memory. Each is whole pages, so it can be given back by itself."""
 
     def __init__(self, num_blocks: int, block_bytes: int) -> None:
         assert block_bytes % mmap.PAGESIZE == 0

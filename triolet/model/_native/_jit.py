@@ -23,6 +23,15 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _, _, _FEATURES = _TARGET = cpu_target.target_context.codegen().magic_tuple()
 
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = (
+    "_protocol/**/*.py",
+    "model/_backends/_backend.py",
+    "model/_backends/cpu/**/*.py",
+    "model/_native/**/*.py",
+    "model/_sampling/**/*.py",
+)
+
 CPU_FEATURES = {name[1:] for name in _FEATURES.split(",") if name.startswith("+")}
 """What kernels may use: this CPU's features, or those in ``NUMBA_CPU_FEATURES``."""
 
@@ -83,7 +92,7 @@ def _announce() -> None:
 
 
 def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path | None:
-    """A folder for just this code.
+    """Return a folder for just this code.
 
     Numba's own key misses a change in a function that another file calls, and its index of
     several signatures is not safe for two processes. Each file is written atomically.
@@ -91,23 +100,26 @@ def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path
     root = _root()
     if root is None:
         return None
-    key = hashlib.sha256(repr((_sources(), sorted(CPU_FEATURES), signature)).encode())
+    key = hashlib.sha256(repr((_hash_sources(), sorted(CPU_FEATURES), signature)).encode())
     return root / f"{function.__name__}-{key.hexdigest()[:16]}"
 
 
+def source_files() -> list[Path]:
+    """Return every file whose code or constants may be compiled into a kernel."""
+    return sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
+
+
 @functools.cache
-def _sources() -> str:
-    here = Path(__file__).parents[1]
-    names = "_native", "_sampling", "_backends/cpu", "../_protocol"
-    digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, here)).encode())
-    for path in sorted(path for name in names for path in (here / name).glob("*.py")):
+def _hash_sources() -> str:
+    digest = hashlib.sha256(repr((_TARGET, numba.__version__, sys.version, _PACKAGE)).encode())
+    for path in source_files():
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 @functools.cache
 def _root() -> Path | None:
-    """The first folder that is ours alone to write, since what it holds will be executed."""
+    """Return the first folder that is ours alone to write, since what it holds will be executed."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for parent in numba.config.CACHE_DIR or home, tempfile.gettempdir():
         root = Path(parent, f"triolet-kernels-{os.getuid()}")

@@ -10,25 +10,28 @@ from triolet._errors import StartupError
 _logger = logging.getLogger("triolet")
 
 
-def fetch(model: str, file: str) -> Path:
-    """Return the folder of one revision of the model, which holds *file* if the model has it."""
-    found = _look_up(model, file, "main") or _download(model, file, "main")
-    if not isinstance(found, str):
-        raise StartupError(f"{model} has no {file}; name a model in the Transformers format")
-    return Path(found).parent
+class HubFiles:
+    """The files of one commit of a model on the hub."""
 
+    def __init__(self, model: str) -> None:
+        found = _look_up(model, "config.json", "main") or _download(model, "config.json", "main")
+        if not isinstance(found, str):
+            raise StartupError(
+                f"{model} has no config.json; name a model in the Transformers format"
+            )
+        self._model, self.folder = model, Path(found).parent
 
-def fetch_optional(model: str, folder: Path, file: str) -> None:
-    """Add *file* to a folder that `fetch` returned, unless the model has no such file."""
-    if _look_up(model, file, folder.name) is not None:
-        return
-    try:
-        _download(model, file, folder.name)
-    except _UnreachableError:
-        if file.endswith(".safetensors"):
-            raise
-        # Another program may have filled the cache, and not have asked for this file.
-        _logger.debug("could not ask the hub whether %s has %s", model, file)
+    def fetch(self, name: str) -> bool:
+        if _look_up(self._model, name, self.folder.name) is None:
+            try:
+                _download(self._model, name, self.folder.name)
+            except _UnreachableError:
+                has_index = (self.folder / f"{name}.index.json").exists()
+                if name.endswith(".safetensors") and not has_index:
+                    raise
+                # Another program may have filled the cache, and not have asked for this file.
+                _logger.debug("could not ask the hub whether %s has %s", self._model, name)
+        return (self.folder / name).exists()
 
 
 class _UnreachableError(StartupError):

@@ -9,41 +9,52 @@ from typing import Any
 import numpy as np
 
 from triolet._errors import StartupError
-from triolet.model._spec._architecture import Rope
+from triolet.model._spec._config import Config
+from triolet.model._spec._layers import Rope
 
-Parameters = Mapping[str, Any]  # A config, with its RoPE settings laid over it.
-
-
-def rope_kind(rope: Parameters) -> str:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    return "longrope" if "long_factor" in rope else str(kind)  # Phi-3 has had three names for it.
+_ORIGINAL = "original_max_position_embeddings"
 
 
-def context_range(rope: Parameters) -> tuple[int, int]:
-    """The context to serve by default, and the longest that the model was made for."""
-    longest = int(rope["max_position_embeddings"])
-    original = int(rope.get("original_max_position_embeddings") or longest)
-    if rope_kind(rope) == "yarn":  # Qwen's instructions add the scaling and leave the length.
+def served_context(config: Config) -> int:
+    """Return the context that the user asked for, or else the one that suits the model."""
+    rope, longest = _gather_parameters(config), config.count("max_position_embeddings")
+    original = int(rope.get(_ORIGINAL) or longest)
+    if _kind(rope) == "yarn":  # Qwen's instructions add the scaling and leave the length.
         longest = max(longest, int(original * (rope.get("factor") or 1)))
     # LongRoPE has other frequencies for long texts, which are worse for short ones. Keys in a
     # cache can't change as their text grows, so the context that is served decides.
-    return original if rope_kind(rope) == "longrope" else longest, longest
+    context = config.max_context or (original if _kind(rope) == "longrope" else longest)
+    if context > longest:
+        raise StartupError(
+            f"--max-context is {context}, but the model was made for at most {longest} tokens; "
+            "lower it or leave it out"
+        )
+    return context
 
 
-def make_rope(rope: Parameters, head_dim: int, max_context: int) -> Rope:
-    size, theta = int(head_dim * rope.get("partial_rotary_factor", 1)), float(rope["rope_theta"])
+def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
+    """Compute the frequencies for a head, with the scaling that the config names."""
+    rope, max_context = _gather_parameters(config), served_context(config)
+    size, theta = (
+        int(head_dim * (rope.get("partial_rotary_factor") or 1)),
+        float(rope["rope_theta"]),
+    )
+    if size != head_dim and not may_be_partial:
+        raise StartupError(
+            "the model's partial_rotary_factor is not supported; choose another model"
+        )
     if size % 2 or not 0 < size <= head_dim:
         raise ValueError(f"RoPE can't turn {size} of {head_dim} dimensions")
     frequencies = theta ** -(np.arange(0, size, 2) / size)
-    original = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
+    original = rope.get(_ORIGINAL) or rope["max_position_embeddings"]
     factor = float(rope.get("factor") or rope["max_position_embeddings"] / original)
     stretch, scale = math.log(max(factor, 1)), 1.0
 
     def pair_that_turns(times: float) -> float:
-        """In the original context."""
+        """Return the index of the pair that turns so many times in the original context."""
         return size / 2 * math.log(original / (times * math.tau), theta)
 
-    match kind := rope_kind(rope):
+    match kind := _kind(rope):
         case "default" | "dynamic":  # The second is the first within the model's own context.
             pass
         case "linear":
@@ -69,3 +80,16 @@ def make_rope(rope: Parameters, head_dim: int, max_context: int) -> Rope:
         case _:
             raise StartupError(f"the RoPE scaling {kind!r} is not supported; choose another model")
     return Rope(tuple(frequencies.tolist()), float(rope.get("attention_factor") or scale))
+
+
+def _gather_parameters(config: Config) -> Mapping[str, Any]:
+    """Join the three places where releases of ``transformers`` have kept these settings."""
+    nested = {**config.section("rope_parameters").values, **config.section("rope_scaling").values}
+    if config.get(_ORIGINAL):  # This is the one setting for which the top level wins.
+        nested[_ORIGINAL] = config.count(_ORIGINAL)
+    return {"rope_theta": 10_000, **config.values, **nested}
+
+
+def _kind(rope: Mapping[str, Any]) -> str:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    return "longrope" if "long_factor" in rope else str(kind)  # Phi-3 has had three names for it.

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import make_tiny_checkpoint
-from tests.model.steps import all_logits, loaded, poison, random_tokens, span, step
+from tests.model.spoiled import assert_only_later_positions_are_spoiled, spoil_embedding
+from tests.model.steps import (
+    ODD_CONFIG,
+    all_logits,
+    block_bytes,
+    loaded,
+    poison,
+    random_tokens,
+    span,
+    step,
+)
 
 
 @pytest.fixture(scope="module", params=[None, "int8"], ids=["bf16", "int8"])
@@ -129,6 +139,13 @@ def test_reading_a_block_that_was_never_computed_fails_that_span_alone(model):
     bad, good = model.run(step(span(tokens, start=19), span(tokens, blocks=4)))
     assert "NaN" in bad.error
     assert (good.tokens, good.error) == ([all_logits(model, tokens)[-1].argmax()], None)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_token_that_is_not_finite_spoils_nothing_before_it(value, quantize, tmp_path):
+    folder = spoil_embedding(make_tiny_checkpoint(tmp_path, **ODD_CONFIG), value)
+    with loaded(folder, backend="cpu", quantize=quantize) as model:
+        assert_only_later_positions_are_spoiled(model.logits, lambda it: block_bytes(model, it))
 
 
 @pytest.mark.parametrize(

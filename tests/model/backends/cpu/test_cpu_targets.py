@@ -12,7 +12,8 @@ from llvmlite import binding, ir
 
 from tests import ROOT
 from triolet.model._backends.cpu import _probe
-from triolet.model._native import _jit, _vector
+from triolet.model._backends.cpu.formats._int8 import INT8
+from triolet.model._native import _dot_products, _jit, _llvm
 
 RUN_TESTS = """
 import sys, numpy, pytest
@@ -24,9 +25,9 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/backends/cpu
 # AVX-512's tiles and bfloat16 inputs, and Arm's signed weights, all in plain arithmetic.
 WIDE_TILES = """
 _jit.CPU_FEATURES |= {"avx512f", "neon"}
-from triolet.model._native import _vector
-_jit.CPU_FEATURES -= _vector.DOT_FEATURES
-_vector.float_input_type = lambda: numpy.uint16
+from triolet.model._native import _dot_products, _tiles
+_jit.CPU_FEATURES -= _dot_products.DOT_FEATURES
+_dot_products.float_input_type = lambda: numpy.uint16
 """
 
 IS_X86 = platform.machine() == "x86_64"
@@ -45,8 +46,10 @@ import numba
 from tests.checkpoints import TINY_CONFIG, describe
 from triolet.model._native import _jit
 from triolet.model._backends.cpu import _backend, _forward
+from triolet.model._backends.cpu.formats._int8 import INT8
 
-state = _backend._lay_out(describe(TINY_CONFIG), True, _backend.Team(1))
+model = describe(TINY_CONFIG)
+state = _backend.Layout(model, dict.fromkeys(model.linears, INT8)).make_state(_backend.Team(1))
 signature = tuple(map(numba.typeof, (state, 0, _backend._NO_STEP)))
 code = numba.njit(signature, **_jit._OPTIONS)(_forward.take_part).inspect_asm(signature)
 assert "vdpbf16ps" in code and "vpdpbusd" in code
@@ -89,23 +92,23 @@ def test_the_forward_pass_compiles_for_avx512(outcomes):
 @pytest.mark.parametrize(
     ("triple", "cpu", "feature", "dot", "instruction", "count"),
     [
-        ("x86_64", "znver4", "avx512bf16", "_dot_bfloat16", "vdpbf16ps", 1),
-        ("x86_64", "znver4", "avx512vnni", "_dot_int8", "vpdpbusd", 1),
-        ("x86_64", "alderlake", "avxvnni", "_dot_int8", "vpdpbusd", 2),
-        ("x86_64", "haswell", "avx2", "_dot_int8", "vpmaddubsw", 2),
-        ("aarch64", "neoverse-n1", "dotprod", "_dot_int8", "sdot", 4),
+        ("x86_64", "znver4", "avx512bf16", "dot_bfloat16", "vdpbf16ps", 1),
+        ("x86_64", "znver4", "avx512vnni", "dot_int8", "vpdpbusd", 1),
+        ("x86_64", "alderlake", "avxvnni", "dot_int8", "vpdpbusd", 2),
+        ("x86_64", "haswell", "avx2", "dot_int8", "vpmaddubsw", 2),
+        ("aarch64", "neoverse-n1", "dotprod", "dot_int8", "sdot", 4),
     ],
 )
 def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, count, monkeypatch):
-    monkeypatch.setattr(_vector, "CPU_FEATURES", {feature})
-    total = _vector._FLOATS if dot == "_dot_bfloat16" else _vector._WORDS
+    monkeypatch.setattr(_dot_products, "CPU_FEATURES", {feature})
+    total = _llvm.FLOATS if dot == "dot_bfloat16" else _llvm.WORDS
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(total, [total, *[_vector._WORDS] * 2]), "dot")
+    function = ir.Function(module, ir.FunctionType(total, [total, *[_llvm.WORDS] * 2]), "dot")
     builder = ir.IRBuilder(function.append_basic_block())
     first, *operands = function.args
-    if dot == "_dot_int8":
+    if dot == "dot_int8":
         operands = [[operand] for operand in operands]
-    builder.ret(getattr(_vector, dot)(_vector._Emitter(None, builder, (), ()), first, *operands))
+    builder.ret(getattr(_dot_products, dot)(_llvm.Emitter(None, builder, (), ()), first, *operands))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
@@ -120,6 +123,6 @@ def test_dot_products_pass_the_check_at_start_up():
 def test_a_wrong_dot_product_is_given_up(monkeypatch, caplog):
     monkeypatch.setattr(_jit, "CPU_FEATURES", {"sse2", "avx512vnni"})
     monkeypatch.setattr(_probe, "_run", lambda *_: np.zeros(16, np.float32))
-    _probe.check_dot_products(quantized=True)
+    _probe.check_dot_products([INT8])
     assert {"sse2"} == _jit.CPU_FEATURES
     assert "slower kernels" in caplog.text

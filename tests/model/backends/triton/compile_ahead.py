@@ -19,7 +19,7 @@ from triolet.model._backends.triton._batch import Batch
 from triolet.model._sampling._packing import pack
 from triolet.model._spec.families import describe
 
-# Hidden size, heads, KV heads, head size, type, and whether it has what Gemma adds.
+# Hidden size, heads, KV heads, head size, type, and whether it has a window, more norms and GELU.
 SHAPES = [
     (2048, 32, 8, 64, torch.bfloat16, False),
     (2560, 8, 4, 256, torch.bfloat16, True),
@@ -41,20 +41,23 @@ class Driver:
         self.get_current_stream = lambda device: 0
 
 
-def launch_layer(hidden, heads, kv_heads, head_dim, dtype, is_gemma):
+def launch_layer(hidden, heads, kv_heads, head_dim, dtype, has_extras):
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "head_dim": head_dim}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    model = describe({"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 1, **sizes})
+    sizes |= {"vocab_size": 8, "num_hidden_layers": 1, "sliding_window": 1024 * has_extras}
+    [attention] = describe({"model_type": "mistral", **sizes}).attentions
     batch = Batch(*[torch.zeros(4, dtype=torch.int32)] * len(Batch._fields))
-    x, weight = torch.zeros(1, hidden, dtype=dtype), torch.zeros(hidden)
-    kv, extra = x.new_zeros(2, 2, 16, kv_heads, head_dim), weight if is_gemma else None
-    _rows.add_and_norm(x, None, None, weight, 1e-5)
-    _rows.add_and_norm(x, x, extra, weight, 1e-5)
-    _rows.activate(x, "gelu" if is_gemma else "silu")
+    x = torch.zeros(1, hidden, dtype=dtype)
+    kv = x.new_zeros(2, 2, 16, kv_heads, head_dim)
+    norm = _rows.LoadedNorm(torch.zeros(hidden), 1e-5)
+    extra = norm if has_extras else _rows.LoadedNorm()
+    _rows.add_and_norm(x, None, _rows.LoadedNorm(), norm)
+    _rows.add_and_norm(x, x, extra, norm)
+    _rows.activate(x, "gelu" if has_extras else "silu")
     frequencies = torch.zeros(head_dim // 2)
-    queries = _rows.rotate_and_store(model, batch, x, kv, frequencies, 1.0, extra, extra)
+    queries = _rows.rotate_and_store(attention, batch, x, kv, frequencies, extra, extra)
     for rows in _attention.DECODE_ROWS, _attention.PREFILL_ROWS:
-        _attention.attend(model, batch, queries, kv, 1024 if is_gemma else None, rows, 1024)
+        _attention.attend(attention, batch, queries, kv, rows, 1024)
 
 
 def launch_sampler(vocab_size):

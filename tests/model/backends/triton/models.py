@@ -8,10 +8,11 @@ import torch
 import transformers
 
 from tests.families import FAMILIES, SHAPE, randomized
-from triolet.model._backends._torch import TorchBackend
+from triolet.model._backends._provider import Compute
+from triolet.model._backends.torch._backend import TorchBackend
 from triolet.model._backends.triton._backend import TritonBackend
 from triolet.model._backends.triton._trial import relative_error
-from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -61,7 +62,10 @@ class Pair:
 
 
 @contextmanager
-def open_pair(folder, dtype="float32", num_blocks=24):
-    reference = TorchBackend(open_checkpoint(str(folder)), DEVICE, dtype, 1, None, lambda: None)
+def open_pair(checkpoint, dtype="float32", num_blocks=24):
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_checkpoint(str(checkpoint))
+    compute = Compute(device=DEVICE, dtype=dtype, threads=1)
+    reference = TorchBackend(checkpoint, compute, lambda: None)
     with closing((pair := Pair(reference, num_blocks)).backend):
         yield pair

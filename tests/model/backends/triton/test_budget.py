@@ -7,7 +7,7 @@ import torch
 
 from triolet._errors import StartupError
 from triolet._units import MIB
-from triolet.model._backends._device_memory import DeviceBudget
+from triolet.model._backends.torch._device_memory import DeviceBudget
 
 
 @pytest.fixture

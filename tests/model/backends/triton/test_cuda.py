@@ -5,7 +5,7 @@ import torch
 
 from tests.model.steps import greedy, loaded, random_tokens, span, step
 from triolet._errors import StartupError
-from triolet.model._backends._device_memory import CONTEXT_BYTES
+from triolet.model._backends.torch._device_memory import CONTEXT_BYTES
 from triolet.model._backends.triton import _backend
 
 pytestmark = pytest.mark.gpu

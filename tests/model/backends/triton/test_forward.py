@@ -5,6 +5,8 @@ import torch
 
 from tests.families import FAMILIES
 from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoint
+from tests.model.patchwork import make_patchwork
+from tests.model.spoiled import assert_only_later_positions_are_spoiled, spoil_embedding
 from tests.model.steps import random_tokens, span, step
 from triolet.model._backends.triton import _backend
 from triolet.model._backends.triton._batch import make_batch, pad_batch
@@ -25,8 +27,8 @@ def prefill_by_reference(pair, *spans):
         pair.pool.write_block(block, data)
 
 
-def assert_ragged_steps_match(folder, dtype):
-    with open_pair(folder, dtype) as pair:
+def assert_ragged_steps_match(checkpoint, dtype):
+    with open_pair(checkpoint, dtype) as pair:
         prefill_by_reference(pair, span(A[:141], 0, A_BLOCKS), span(B[:15], 0, B_BLOCKS))
         chunk = span(A[:146], 141, A_BLOCKS, draws=2)
         mixed = step(span(B[:16], 15, B_BLOCKS), chunk, span(C[:2], 0, C_BLOCKS, draws=0))
@@ -40,6 +42,19 @@ def test_every_family_matches(tmp_path, family):
     assert_ragged_steps_match(save_checkpoint(tmp_path, family), "float32")
 
 
+def test_layers_of_different_shapes_match():
+    checkpoint, _ = make_patchwork()
+    assert_ragged_steps_match(checkpoint, "float32")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter computes with NumPy.
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_spoils_nothing_before_it(tmp_path, value):
+    folder = spoil_embedding(save_checkpoint(tmp_path, "qwen2", num_key_value_heads=1), value)
+    with open_pair(folder) as pair:
+        assert_only_later_positions_are_spoiled(pair.logits, pair.block)
+
+
 @pytest.mark.parametrize(("heads", "head_dim"), [(7, 96), (2, 256), (20, 8)])
 def test_odd_groups_and_head_sizes_match_in_half_precision(tmp_path, heads, head_dim):
     shape = {"num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": head_dim}
@@ -51,7 +66,7 @@ def test_odd_groups_and_head_sizes_match_in_half_precision(tmp_path, heads, head
 @pytest.mark.parametrize("programs", [1, 3, 8])
 def test_a_context_may_be_split_any_number_of_ways(tmp_path, monkeypatch, window, programs):
     """The chunk has two tiles. With eight programs, some shares are empty."""
-    sizes = _backend.Sizes(step_tokens=32, graphs=(1,), programs=programs)
+    sizes = _backend.StepSizes(step_tokens=32, graphs=(1,), programs=programs)
     monkeypatch.setattr(_backend, "INTERPRETED", sizes)
     monkeypatch.setattr(_backend, "ON_GPU", sizes)
     shape = {"num_attention_heads": 8, "num_key_value_heads": 1, "num_hidden_layers": 1}

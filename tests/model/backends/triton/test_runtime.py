@@ -4,7 +4,6 @@ import gc
 import importlib.util
 import weakref
 
-import attrs
 import pytest
 import torch
 import trio
@@ -12,8 +11,8 @@ import trio
 import triolet
 from tests.model.backends.triton.models import DEVICE
 from tests.model.steps import greedy, loaded, random_tokens
-from triolet.model import _load
-from triolet.model._backends.triton import _backend, _device, _sampler, _trial
+from triolet.model._backends import _choice
+from triolet.model._backends.triton import _backend, _device, _provider, _sampler, _trial
 
 pytestmark = pytest.mark.triton
 
@@ -71,7 +70,7 @@ def test_blocks_come_back_from_the_disk_tier(small_checkpoint, tmp_path, monkeyp
 
 
 def spoil_attention(patch):
-    patch.setattr(_backend, "attend", lambda model, batch, queries, *_: queries.flatten(1))
+    patch.setattr(_backend, "attend", lambda attention, batch, queries, *_: queries.flatten(1))
 
 
 def spoil_graphs(patch):
@@ -99,13 +98,13 @@ def spoil_compiler(patch):
     ],
 )
 def test_the_default_warns_and_falls_back(small_checkpoint, monkeypatch, caplog, spoil, cause):
-    settle, allocate, pools = _load._settle, _backend.TritonBackend.allocate, []
+    allocate, pools = _backend.TritonBackend.allocate, []
 
     def allocate_and_watch(self, num_blocks):
         pools.append(weakref.ref((pool := allocate(self, num_blocks)).blocks))
         return pool
 
-    monkeypatch.setattr(_load, "_settle", lambda it: settle(attrs.evolve(it, backend="triton")))
+    monkeypatch.setattr(_provider.TritonProvider, "suits", lambda *_: True)
     monkeypatch.setattr(_backend.TritonBackend, "allocate", allocate_and_watch)
     spoil(monkeypatch)
     gc.disable()
@@ -131,6 +130,6 @@ def test_asking_for_what_cannot_work_is_a_one_line_error(small_checkpoint, monke
     assert_refused("C compiler.*use --backend torch", small_checkpoint, backend="triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert_refused("needs a CUDA device", small_checkpoint, backend="triton", device="cpu")
-    monkeypatch.setattr(_load, "_has_cuda", lambda: True)
+    monkeypatch.setattr(_choice, "_count_cuda_devices", lambda: 1)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert_refused("Triton is not installed", small_checkpoint, device="cuda")

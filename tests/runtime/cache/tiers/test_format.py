@@ -15,6 +15,7 @@ import xxhash
 from tests.checkpoints import REAL_MODEL
 from tests.runtime.cache.tiers.parts import IDENTITY, open_tiered, stored_files
 from triolet.model import _identity
+from triolet.model._backends.cpu import _layout, _provider
 from triolet.model._load import Compute, load_model
 from triolet.model._native import _jit
 from triolet.model._sources._checkpoint import open_checkpoint
@@ -94,22 +95,19 @@ def test_identity_follows_the_arithmetic(tiny_checkpoint, monkeypatch):
         identify(tiny_checkpoint, backend="torch"),
         identify(tiny_checkpoint, backend="torch", dtype="float32"),
     ]
-    monkeypatch.setattr(_identity, "_VECTOR_FEATURE", re.compile("another CPU"))
+    monkeypatch.setattr(_provider, "_VECTOR_FEATURE", re.compile("another CPU"))
     identities.append(identify(tiny_checkpoint))
-    monkeypatch.setattr(
-        "triolet.model._backends.cpu._backend._GATES", {"silu": (1.01, 0)}
-    )  # Another kernel.
+    monkeypatch.setattr(_layout, "_GATES", {"silu": (1.01, 0)})  # Another kernel.
     identities.append(identify(tiny_checkpoint))
     assert len(set(identities)) == len(identities)
 
 
 def test_the_identity_of_version_1(tmp_path, monkeypatch):
     """If this changes, every block that users have stored is lost."""
-    (tmp_path / "config.json").write_text('{"b": 1, "a": [2.5]}')
     (tmp_path / "weights").write_bytes(b"weights")
     checkpoint = SimpleNamespace(
-        folder=tmp_path,
-        weight_files=[tmp_path / "weights"],
+        config={"b": 1, "a": [2.5]},
+        source=SimpleNamespace(files=[tmp_path / "weights"]),
         architecture=SimpleNamespace(vocab_size=251, max_context=99),
     )
     model = SimpleNamespace(compute=CPU, block_bytes=16, allocate=id, write_block=lambda *_: None)

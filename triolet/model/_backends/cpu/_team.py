@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from triolet._errors import StartupError
 from triolet.model._native._jit import inline
-from triolet.model._native._vector import address, atomic_add, atomic_load, atomic_store, pause
+from triolet.model._native._memory import address, atomic_add, atomic_load, atomic_store, pause
 
 Board = NDArray[np.int64]  # A row for each member's ticket, then these two.
 _UNFINISHED, _STATUS = -2, -1
@@ -41,7 +41,7 @@ _usleep = types.ExternalFunction("usleep", types.intc(types.intc))
 
 
 class Team:
-    """The calling thread, as member 0, and helpers that sleep on a pipe between steps."""
+    """The calling thread is member 0, and the others are threads that sleep on a pipe when idle."""
 
     def __init__(self, size: int) -> None:
         self.size = size

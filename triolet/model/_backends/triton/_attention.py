@@ -17,6 +17,7 @@ from torch import Tensor
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends.triton._batch import TILE_FIELDS, Batch
 from triolet.model._spec._architecture import Architecture
+from triolet.model._spec._layers import Attention
 
 DECODE_ROWS, PREFILL_ROWS = 16, 64  # Tensor cores take no fewer than 16.
 _MAX_SPLITS = 32
@@ -25,30 +26,29 @@ _KEY_TILE_BYTES = 16 << 10  # A few of these are in shared memory at a time.
 
 
 def tile_tokens(model: Architecture, rows: int) -> int:
-    """How many tokens make about *rows* rows."""
-    return max(1, rows // (model.num_heads // model.num_kv_heads))
+    """Return how many tokens a tile may have, if no layer is to have more than *rows* rows."""
+    return max(1, rows // max(attention.group_size for attention in model.attentions))
 
 
 def attend(
-    model: Architecture,
+    attention: Attention,
     batch: Batch[Tensor],
     queries: Tensor,  # [tokens, heads, head_dim]
     kv: Tensor,  # One layer's: [blocks, keys or values, positions, KV heads, head_dim]
-    window: int | None,
     rows: int,
     num_programs: int,
 ) -> Tensor:
     """Return ``[tokens, heads * head_dim]``. A token that is in no tile gets anything."""
     num_tokens, num_heads, head_dim = queries.shape
-    num_tiles, group = len(batch.tiles) // TILE_FIELDS, num_heads // model.num_kv_heads
-    num_splits = max(1, min(_MAX_SPLITS, num_programs // (num_tiles * model.num_kv_heads)))
+    num_tiles, group = len(batch.tiles) // TILE_FIELDS, attention.group_size
+    num_splits = max(1, min(_MAX_SPLITS, num_programs // (num_tiles * attention.num_kv_heads)))
     dims = max(16, triton.next_power_of_2(head_dim))
     parts = queries.new_empty(num_tokens, num_heads, num_splits, head_dim)
     log_totals = queries.new_empty(num_tokens, num_heads, num_splits, dtype=torch.float32)
-    _attend[(num_tiles, model.num_kv_heads, num_splits)](
+    _attend[(num_tiles, attention.num_kv_heads, num_splits)](
         *(queries, kv, batch.tiles, batch.tables, parts, log_totals),
-        *(model.attention_scale * math.log2(math.e), window or _NO_WINDOW),
-        KV_HEADS=model.num_kv_heads,
+        *(attention.scale * math.log2(math.e), attention.window or _NO_WINDOW),
+        KV_HEADS=attention.num_kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
         BLOCK_TOKENS=BLOCK_TOKENS,

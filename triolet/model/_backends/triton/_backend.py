@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from typing import NamedTuple, assert_never
 
 import attrs
 import numpy as np
@@ -11,30 +12,54 @@ import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Ids, Step
-from triolet.model._backends._device_memory import DevicePool
-from triolet.model._backends._torch import TorchBackend
+from triolet.model._backends.torch._backend import TorchBackend
+from triolet.model._backends.torch._device_memory import DevicePool
 from triolet.model._backends.triton._attention import DECODE_ROWS, PREFILL_ROWS, attend, tile_tokens
 from triolet.model._backends.triton._batch import TILE_FIELDS, Batch, make_batch, pad_batch
 from triolet.model._backends.triton._device import Graphs, Staging, wait, waiting_on_error
-from triolet.model._backends.triton._rows import activate, add_and_norm, rotate_and_store
+from triolet.model._backends.triton._rows import (
+    LoadedNorm,
+    activate,
+    add_and_norm,
+    rotate_and_store,
+)
 from triolet.model._backends.triton._sampler import DeviceSampler
+from triolet.model._spec._layers import Attention, GatedMlp, Layer, RmsNorm
 
 _LIBRARY_BYTES = 256 << 20  # CUDA loads a library's kernel only when a shape first calls for it.
 
 
 @attrs.frozen(kw_only=True)
-class Sizes:
+class StepSizes:
+    """Says how large steps may be, and which sizes of them are recorded as graphs."""
+
     step_tokens: int
     graphs: tuple[int, ...]  # Rising. The last is also the most draws of a step.
     programs: int  # About how many keep the device busy.
 
 
-ON_GPU = Sizes(step_tokens=2048, graphs=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128), programs=1024)
-INTERPRETED = Sizes(step_tokens=32, graphs=(1, 2, 4), programs=4)
+ON_GPU = StepSizes(
+    step_tokens=2048, graphs=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128), programs=1024
+)
+INTERPRETED = StepSizes(step_tokens=32, graphs=(1, 2, 4), programs=4)
+
+
+class _Residual(NamedTuple):
+    """The residual stream, with an update that the next norm's kernel will add to it."""
+
+    x: Tensor  # [tokens, hidden_size]
+    update: Tensor | None = None
+    update_norm: RmsNorm | None = None
+
+    def keep(self, rows: Tensor) -> _Residual:
+        update = None if self.update is None else self.update[rows]
+        return _Residual(self.x[rows], update, self.update_norm)
 
 
 class TritonBackend:
     """Computes with the weights of *reference*, which it closes when it is closed itself."""
+
+    name = "triton"
 
     def __init__(self, reference: TorchBackend) -> None:
         self._reference, self._device = reference, reference.device
@@ -56,17 +81,18 @@ class TritonBackend:
         self._logits = torch.empty(
             self.max_step_draws, model.vocab_size, device=self._device, dtype=reference.dtype
         )
-        self._kv = torch.empty(0)
+        self._kv: dict[Attention, Tensor] = {}
+        self._spare_block = 0  # A graph's padding writes its keys and values here.
         self._graphs = Graphs(self._device)
 
     def allocate(self, num_blocks: int) -> DevicePool:
         self._graphs.clear()  # They hold the address of the earlier pool.
-        self._kv = torch.empty(0)
-        pool = DevicePool(num_blocks + 1, self.block_bytes, self._device)  # The last is the spare.
+        self._kv, self._spare_block = {}, num_blocks
+        pool = DevicePool(num_blocks + 1, self.block_bytes, self._device)
         self._kv = self._reference.view_blocks(pool.blocks)
         for size in reversed(self._sizes.graphs):  # The smaller reuse the memory of the largest.
             batch = make_batch((), (), 1)
-            pad_batch(batch, size, num_blocks)
+            pad_batch(batch, size, self._spare_block)
             self._graphs.record(size, functools.partial(self._run_whole, self._upload(batch)))
         return pool
 
@@ -79,7 +105,7 @@ class TritonBackend:
                 batch = make_batch(
                     step.spans, _present(step), tile_tokens(self._model, DECODE_ROWS)
                 )
-                pad_batch(batch, size, len(self._kv) - 1)
+                pad_batch(batch, size, self._spare_block)
                 self._upload(batch)
                 self._graphs.replay(size)
             else:
@@ -89,7 +115,7 @@ class TritonBackend:
     def release(self) -> None:
         """Free all but what the reference has."""
         self._graphs.clear()
-        self._kv = self._logits = torch.empty(0)
+        self._kv, self._logits = {}, torch.empty(0)
         self._staging.close()
         self.sampler.close()
         torch.cuda.empty_cache()
@@ -104,10 +130,10 @@ class TritonBackend:
         return Batch(*self._staging.upload([np.asarray(ids) for ids in batch]))
 
     def _run_whole(self, batch: Batch[Tensor]) -> None:
-        x, normed = self._embed(batch)
-        for number in range(len(self._model.layers)):
-            x, normed = self._layer(number, batch, x, normed, DECODE_ROWS)
-        self._head(batch, normed)
+        residual = self._embed(batch)
+        for layer in self._model.layers:
+            residual = self._layer(layer, batch, residual, DECODE_ROWS)
+        self._head(batch, residual)
 
     def _run_by_layers(self, step: Step) -> None:
         def upload(present: Collection[int]) -> Batch[Tensor]:
@@ -117,8 +143,8 @@ class TritonBackend:
         if not (present := _present(step)):
             return
         batch = upload(present)
-        x, normed = self._embed(batch)
-        for number in range(len(self._model.layers)):
+        residual = self._embed(batch)
+        for layer in self._model.layers:
             wait(self._device)  # What has been queued can't be dropped.
             if (staying := _present(step)) != present:
                 if not staying:
@@ -126,43 +152,58 @@ class TritonBackend:
                 sizes = [len(step.spans[i].tokens) - step.spans[i].start for i in present]
                 is_kept = np.repeat([i in staying for i in present], sizes)
                 kept = torch.from_numpy(np.flatnonzero(is_kept)).to(self._device)
-                present, batch, x, normed = staying, upload(staying), x[kept], normed[kept]
-            x, normed = self._layer(number, batch, x, normed, PREFILL_ROWS)
-        self._head(batch, normed)
+                present, batch, residual = staying, upload(staying), residual.keep(kept)
+            residual = self._layer(layer, batch, residual, PREFILL_ROWS)
+        self._head(batch, residual)
 
-    def _embed(self, batch: Batch[Tensor]) -> tuple[Tensor, Tensor]:
-        model, weights = self._model, self._reference.weights
-        x = weights[model.embedding].index_select(0, batch.tokens)
-        if model.embedding_scale != 1:
-            x *= model.embedding_scale
-        return add_and_norm(x, None, None, weights[model.norms[0]], model.norm_epsilon)
+    def _embed(self, batch: Batch[Tensor]) -> _Residual:
+        x = self._reference.weights[self._model.embedding].index_select(0, batch.tokens)
+        if self._model.embedding_scale != 1:
+            x *= self._model.embedding_scale
+        return _Residual(x)
 
     def _layer(
-        self, number: int, batch: Batch[Tensor], x: Tensor, normed: Tensor, rows: int
-    ) -> tuple[Tensor, Tensor]:
-        """Take the residual stream and its norm for this layer, and return those for the next."""
-        model, layer, kv = self._model, self._model.layers[number], self._kv[:, number]
-        linear, weights, epsilon = (
-            self._reference.linear,
-            self._reference.weights,
-            model.norm_epsilon,
-        )
-        q_norm, k_norm = map(weights.get, layer.head_norms or (None, None))
-        after_attention, after_mlp = map(weights.get, layer.post_norms or (None, None))
-        frequencies = self._reference.frequencies[layer.rope] if layer.rope.frequencies else None
+        self, layer: Layer, batch: Batch[Tensor], residual: _Residual, rows: int
+    ) -> _Residual:
+        for sublayer in layer.mixer, layer.feed_forward:
+            x, normed = self._add_and_norm(residual, sublayer.input_norm)
+            match sublayer:
+                case Attention():
+                    update = self._attention(sublayer, batch, normed, rows)
+                case GatedMlp():
+                    update = self._gated_mlp(sublayer, normed)
+                case _:
+                    assert_never(sublayer)
+            residual = _Residual(x, update, sublayer.output_norm)
+        return residual
 
-        qkv = linear(normed, layer.qkv)
-        q = rotate_and_store(model, batch, qkv, kv, frequencies, layer.rope.scale, q_norm, k_norm)
-        attended = attend(model, batch, q, kv, layer.window, rows, self._sizes.programs)
-        update = linear(attended, layer.output)
-        x, normed = add_and_norm(x, update, after_attention, weights[layer.mlp_norm], epsilon)
-        update = linear(activate(linear(normed, layer.gate_up), model.activation), layer.down)
-        return add_and_norm(x, update, after_mlp, weights[model.norms[2 * number + 2]], epsilon)
+    def _attention(
+        self, attention: Attention, batch: Batch[Tensor], x: Tensor, rows: int
+    ) -> Tensor:
+        reference, kv, rope = self._reference, self._kv[attention], attention.rope
+        frequencies = reference.frequencies[rope] if rope.frequencies else None
+        q_norm, k_norm = map(self._load_norm, attention.head_norms or (None, None))
+        qkv = reference.linear(x, attention.qkv)
+        queries = rotate_and_store(attention, batch, qkv, kv, frequencies, q_norm, k_norm)
+        attended = attend(attention, batch, queries, kv, rows, self._sizes.programs)
+        return reference.linear(attended, attention.output)
 
-    def _head(self, batch: Batch[Tensor], normed: Tensor) -> None:
+    def _gated_mlp(self, mlp: GatedMlp, x: Tensor) -> Tensor:
+        gate_up = self._reference.linear(x, mlp.gate_up)
+        return self._reference.linear(activate(gate_up, mlp.activation), mlp.down)
+
+    def _head(self, batch: Batch[Tensor], residual: _Residual) -> None:
         if num_draws := len(batch.draws):
+            _, normed = self._add_and_norm(residual, self._model.final_norm)
             rows = normed.index_select(0, batch.draws)
             self._logits[:num_draws] = self._reference.linear(rows, self._model.head)
+
+    def _add_and_norm(self, residual: _Residual, norm: RmsNorm) -> tuple[Tensor, Tensor]:
+        x, update, update_norm = residual
+        return add_and_norm(x, update, self._load_norm(update_norm), self._load_norm(norm))
+
+    def _load_norm(self, norm: RmsNorm | None) -> LoadedNorm:
+        return LoadedNorm(self._reference.weights[norm], norm.epsilon) if norm else LoadedNorm()
 
 
 def _present(step: Step) -> list[int]:

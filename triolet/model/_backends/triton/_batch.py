@@ -14,7 +14,7 @@ TILE_FIELDS = 4
 
 
 class Batch(NamedTuple, Generic[T]):
-    """Arrays of int32. A row is one token to compute; a tile is a few rows of one span."""
+    """Holds arrays of int32. A row is one token to compute, and a tile is a few rows of a span."""
 
     tokens: T
     positions: T

@@ -36,7 +36,7 @@ def waiting_on_error(device: torch.device) -> Iterator[None]:
 
 
 class Graphs:
-    """Recordings of work, which share their temporary memory and so must be dropped together."""
+    """Keeps recordings of work. They share their temporary memory, so they are dropped together."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -68,7 +68,7 @@ class Graphs:
 
 
 class Staging:
-    """A pinned buffer, and its twin on the device. Wait for the device between two uses."""
+    """Pairs a pinned buffer with a twin on the device. Wait for the device between two uses."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._host = torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,19 +11,26 @@ from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends.triton._batch import Batch
-from triolet.model._spec._architecture import Architecture
+from triolet.model._spec._layers import Attention
 
 _GATE_TILE = 1024
 
 
+class LoadedNorm(NamedTuple):
+    """A norm as the kernels take it. One with no weight leaves its input alone."""
+
+    weight: Tensor | None = None
+    epsilon: float = 0.0
+
+
 def add_and_norm(
-    x: Tensor, update: Tensor | None, update_weight: Tensor | None, weight: Tensor, epsilon: float
+    x: Tensor, update: Tensor | None, update_norm: LoadedNorm, norm: LoadedNorm
 ) -> tuple[Tensor, Tensor]:
-    """Add *update*, normed first if it has a weight. Return the sum, and the sum normed."""
+    """Add *update*, through its own norm. Return the sum, and the sum normed."""
     sums, normed = torch.empty_like(x), torch.empty_like(x)
     tile = triton.next_power_of_2(x.shape[1])
     _add_and_norm[(len(x),)](
-        *(x, update, update_weight, weight, sums, normed, epsilon),
+        *(x, update, *update_norm, *norm, sums, normed),
         SIZE=x.shape[1],
         TILE=tile,
         num_warps=min(16, max(4, tile // 256)),
@@ -39,29 +48,28 @@ def activate(gate_up: Tensor, activation: str) -> Tensor:
 
 
 def rotate_and_store(
-    model: Architecture,
+    attention: Attention,
     batch: Batch[Tensor],
     qkv: Tensor,
     kv: Tensor,  # One layer's: [blocks, keys or values, positions, KV heads, head_dim]
     frequencies: Tensor | None,
-    rope_scale: float,
-    query_weight: Tensor | None,
-    key_weight: Tensor | None,
+    query_norm: LoadedNorm,
+    key_norm: LoadedNorm,
 ) -> Tensor:
     """Norm and turn queries and keys, put keys and values in *kv*, and return the queries."""
-    queries = qkv.new_empty(len(qkv), model.num_heads, model.head_dim)
-    group = model.num_heads // model.num_kv_heads
-    _rotate_and_store[(len(qkv), model.num_kv_heads)](
+    queries = qkv.new_empty(len(qkv), attention.num_heads, attention.head_dim)
+    group = attention.group_size
+    _rotate_and_store[(len(qkv), attention.num_kv_heads)](
         *(qkv, queries, kv, batch.positions, batch.slots),
-        *(frequencies, rope_scale, query_weight, key_weight, model.norm_epsilon),
+        *(frequencies, attention.rope.scale, *query_norm, *key_norm),
         PAIRS=0 if frequencies is None else len(frequencies),
-        KV_HEADS=model.num_kv_heads,
+        KV_HEADS=attention.num_kv_heads,
         GROUP=group,
-        HEAD_DIM=model.head_dim,
+        HEAD_DIM=attention.head_dim,
         BLOCK_TOKENS=BLOCK_TOKENS,
         BLOCK_STRIDE=kv.stride(0),
         HEADS=triton.next_power_of_2(group + 1),
-        DIMS=triton.next_power_of_2(model.head_dim),
+        DIMS=triton.next_power_of_2(attention.head_dim),
     )
     return queries
 
@@ -73,7 +81,16 @@ def _load(pointers, mask):
 
 @triton.jit
 def _add_and_norm(
-    x, update, update_weight, weight, sums, normed, epsilon, SIZE: tl.constexpr, TILE: tl.constexpr
+    x,
+    update,
+    update_weight,
+    update_epsilon,
+    weight,
+    epsilon,
+    sums,
+    normed,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ):
     columns = tl.arange(0, TILE)
     places, inside = tl.program_id(0) * SIZE + columns, columns < SIZE
@@ -81,7 +98,7 @@ def _add_and_norm(
     if update is not None:
         change = _load(update + places, inside)
         if update_weight is not None:
-            change *= tl.rsqrt(tl.sum(change * change) / SIZE + epsilon)
+            change *= tl.rsqrt(tl.sum(change * change) / SIZE + update_epsilon)
             change *= _load(update_weight + columns, inside)
         total += change
     tl.store(sums + places, total, inside)
@@ -110,8 +127,9 @@ def _rotate_and_store(
     frequencies,
     rope_scale,
     query_weight,
+    query_epsilon,
     key_weight,
-    epsilon,
+    key_epsilon,
     PAIRS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -132,6 +150,7 @@ def _rotate_and_store(
     partner = _load(starts + partners, is_query | is_key)
 
     if query_weight is not None:
+        epsilon = tl.where(tl.arange(0, HEADS) < GROUP, query_epsilon, key_epsilon)
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + epsilon)[:, None]
         x *= scale * (_load(query_weight + dims, is_query) + _load(key_weight + dims, is_key))
         partner *= scale
@@ -145,6 +164,9 @@ def _rotate_and_store(
     slot = tl.load(slots + row)
     block = kv + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE
     key = block + (slot % BLOCK_TOKENS * KV_HEADS + kv_head) * HEAD_DIM + dims
-    tl.store(key, x, is_key)
-    value = tl.load(starts + KV_HEADS * HEAD_DIM + dims, is_key)
-    tl.store(key + BLOCK_TOKENS * KV_HEADS * HEAD_DIM, value, is_key)
+    value = _load(starts + KV_HEADS * HEAD_DIM + dims, is_key)
+    # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
+    # value is stored as zeros under a key of NaN, which only later positions see.
+    is_spoiled = tl.sum(tl.where(tl.abs(value) < float("inf"), 0, 1)) > 0
+    tl.store(key, tl.where(is_spoiled, float("nan"), x), is_key)
+    tl.store(key + BLOCK_TOKENS * KV_HEADS * HEAD_DIM, tl.where(is_spoiled, 0.0, value), is_key)

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, ScoreRequest, Span, Step
 from triolet.model._backends._backend import LOGITS_MULTIPLE
-from triolet.model._backends._device_memory import too_little_memory
 from triolet.model._backends._pool import round_up
-from triolet.model._backends._torch import TorchBackend
+from triolet.model._backends.torch._backend import TorchBackend
+from triolet.model._backends.torch._device_memory import too_little_memory
 from triolet.model._backends.triton._backend import TritonBackend
-from triolet.model._sampling._host import HostSampler
 
 # Two right answers differ by their rounding: in bfloat16, a real model's logits are some 3% off.
 TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 0.003}
@@ -30,9 +29,7 @@ _PENALIZED = Sampling(
 )
 
 
-def open_triton(
-    reference: TorchBackend, host_sampler: HostSampler, check_cancelled: Callable[[], None]
-) -> TritonBackend:
+def open_triton(reference: TorchBackend, check_cancelled: Callable[[], None]) -> TritonBackend:
     """Compile every kernel, and try each path. If that raises, only *reference* holds memory."""
     if reference.budget is not None:
         torch.cuda.set_device(reference.device)  # Triton launches on the thread's current one.
@@ -45,7 +42,7 @@ def open_triton(
             check_cancelled()
             _compare_logits(name, step, backend, reference)
         reference.allocate(1)
-        _compare_draws(backend, reference, host_sampler)
+        _compare_draws(backend, reference)
         check_cancelled()
         backend.max_blocks = _count_blocks(backend, reference)
     except BaseException as error:
@@ -58,12 +55,12 @@ def open_triton(
 
 
 def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
-    """Relative to the logits' spread. A shift of a whole row is no error, as it changes no draw."""
+    """Measure against the logits' spread. Shifting a whole row changes no draw, and is no error."""
     return float(np.sqrt((logits - expected).var(axis=1).mean() / expected.var(axis=1).mean()))
 
 
 def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[str, Step]]:
-    """Two prompts in scattered blocks, and then a decode row and a draft, which need padding."""
+    """Yield two prompts in scattered blocks, then a decode row and a draft that need padding."""
     model, length, short = reference.architecture, largest_graph + BLOCK_TOKENS, 3
     tokens = array("i", np.random.default_rng(0).integers(model.vocab_size, size=length + 1))
     blocks = array("i", range(_TRIAL_BLOCKS))[::-1]
@@ -83,7 +80,7 @@ def _compare_logits(name: str, step: Step, backend: TritonBackend, reference: To
         raise StartupError(f"the logits of {name} are {error:.1%} off those of the torch back end")
 
 
-def _compare_draws(backend: TritonBackend, reference: TorchBackend, host: HostSampler) -> None:
+def _compare_draws(backend: TritonBackend, reference: TorchBackend) -> None:
     """Both samplers have the same random numbers, so they must draw the same tokens."""
     vocab_size = reference.architecture.vocab_size
     values = np.random.default_rng(0).normal(0, 4, (4, round_up(vocab_size, LOGITS_MULTIPLE)))
@@ -105,7 +102,7 @@ def _compare_draws(backend: TritonBackend, reference: TorchBackend, host: HostSa
     step = Step(tuple(spans), bytearray(len(spans)))
 
     ours = backend.sampler.draw(step, logits.to(reference.device))
-    theirs = host.draw(step, padded.float().numpy())
+    theirs = reference.sampler.draw(step, padded.float().numpy())
     drawn, expected = ([result.tokens for result in each] for each in (ours, theirs))
     if drawn != expected:
         raise StartupError(f"its sampler drew {drawn} where the host's drew {expected}")
@@ -129,7 +126,7 @@ def _count_blocks(backend: TritonBackend, reference: TorchBackend) -> int:
 
 
 def _run_largest_step(backend: TritonBackend) -> None:
-    """The most tokens and draws, all penalized and scored. The spans are alike and share blocks."""
+    """Run the most tokens and draws, all penalized and scored, in spans that share one block."""
     length = backend.max_step_tokens // backend.max_step_draws
     tokens, blocks = array("i", [0] * length), array("i", [0])
     span = Span(tokens, 0, blocks, 1, 1, _PENALIZED, scoring=ScoreRequest(20, ()))

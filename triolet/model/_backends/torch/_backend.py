@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import traceback
 from collections.abc import Callable, Sequence
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -12,33 +13,36 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Span, Step
 from triolet.model._backends._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
-from triolet.model._backends._device_memory import DeviceBudget, DevicePool, too_little_memory
 from triolet.model._backends._pool import HostPool, round_up
+from triolet.model._backends._provider import Compute
+from triolet.model._backends.torch._device_memory import DeviceBudget, DevicePool, too_little_memory
+from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Layer, Linear, Rope
+from triolet.model._spec._layers import Attention, GatedMlp, Linear, RmsNorm, Rope, Sublayer
 
 _PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
 _LIBRARY_BYTES = 96 << 20  # What the allocator and the BLAS library keep for themselves.
 
 
 class TorchBackend:
+    """Computes a step one layer at a time, and attention one span at a time."""
+
+    name = "torch"
+    max_step_tokens, max_step_draws = MAX_STEP_TOKENS, MAX_STEP_DRAWS
+
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: str,
-        dtype: str,
-        threads: int,
-        gpu_memory_budget: int | None,
-        check_cancelled: Callable[[], None],
+        self, checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
     ) -> None:
         self.architecture = model = checkpoint.architecture
-        self.device = _open_device(device)
-        self.dtype: torch.dtype = getattr(torch, dtype)
-        torch.set_num_threads(threads)
-        self.budget = None if device == "cpu" else DeviceBudget(self.device, gpu_memory_budget)
+        self.sampler = HostSampler(model.vocab_size)
+        self.device = torch.device("cuda:0" if compute.device == "cuda" else compute.device)
+        self.dtype: torch.dtype = getattr(torch, compute.dtype)
+        torch.set_num_threads(compute.num_threads)
+        self.budget: DeviceBudget | None = None
+        if self.device.type == "cuda":
+            self.budget = DeviceBudget(self.device, compute.gpu_memory_budget)
         try:
             self.weights = self._load(checkpoint, check_cancelled)
             if self.budget is not None:  # Or a first step would run out, with a less helpful error.
@@ -53,17 +57,16 @@ class TorchBackend:
             raise
         self.frequencies = {
             rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.device)
-            for rope in {layer.rope for layer in model.layers}
+            for rope in {attention.rope for attention in model.attentions}
         }
         width = round_up(model.vocab_size, LOGITS_MULTIPLE)
         self._logits = torch.ones(MAX_STEP_DRAWS, width, device="cpu", dtype=torch.float32)
-        self._kv = torch.empty(0)  # [blocks, layers, keys or values, positions, KV heads, head_dim]
-        self._block_shape = (len(model.layers), 2, BLOCK_TOKENS, model.num_kv_heads, model.head_dim)
+        self._kv: dict[Attention, Tensor] = {}
 
-        self.description = f"torch back end, {dtype}, {device}"
+        self.description = f"torch back end, {compute.dtype}, {compute.device}"
         self.weight_bytes = sum(weight.nbytes for weight in self.weights.values())
-        block_bytes = torch.Size(self._block_shape).numel() * self.dtype.itemsize
-        self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
+        block_values = sum(_block_shape(attention).numel() for attention in model.attentions)
+        self.block_bytes = round_up(block_values * self.dtype.itemsize, mmap.PAGESIZE)
         self.transient_bytes = _LIBRARY_BYTES
         if self.device.type == "cpu":
             self.transient_bytes += self._temporary_bytes()
@@ -78,9 +81,9 @@ class TorchBackend:
         self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
     ) -> dict[object, Tensor]:
         weights: dict[object, Tensor] = {}
-        for name in self.architecture.norm_sizes:
-            weights[name] = torch.from_numpy(checkpoint.read_norm(name)).to(self.device)
-        for linear in dict.fromkeys((self.architecture.embedding, *self.architecture.linears)):
+        for norm in self.architecture.norms:
+            weights[norm] = torch.from_numpy(checkpoint.read_norm(norm)).to(self.device)
+        for linear in self.architecture.linears:
             weight = torch.empty(
                 linear.outputs, linear.inputs, device=self.device, dtype=self.dtype
             )
@@ -93,10 +96,12 @@ class TorchBackend:
         return weights
 
     def _temporary_bytes(self) -> int:
-        """A bound on the tensors that are alive at once in a step, were all of them float32."""
+        """Return a bound on the tensors that are alive at once in a step, were all float32."""
         model = self.architecture
-        attention = model.num_heads * (3 * _PAGE_TOKENS + 12 * model.head_dim)
-        row = 6 * model.hidden_size + 4 * model.mlp_size + attention
+        row = 6 * model.hidden_size + max(
+            _temporary_values(layer.mixer) + _temporary_values(layer.feed_forward)
+            for layer in model.layers
+        )
         return 4 * (MAX_STEP_TOKENS * row + MAX_STEP_DRAWS * model.vocab_size)
 
     def allocate(self, num_blocks: int) -> Pool:
@@ -108,14 +113,18 @@ class TorchBackend:
         self._kv = self.view_blocks(torch.as_tensor(pool.blocks))
         return pool
 
-    def view_blocks(self, blocks: Tensor) -> Tensor:
-        """See a pool's bytes in the shape of `_kv`."""
-        used = torch.Size(self._block_shape).numel()
-        return blocks.view(self.dtype)[:, :used].view(len(blocks), *self._block_shape)
+    def view_blocks(self, blocks: Tensor) -> dict[Attention, Tensor]:
+        """See a pool as each layer's ``[blocks, keys or values, positions, KV heads, dim]``."""
+        values, views, start = blocks.view(self.dtype), {}, 0
+        for attention in self.architecture.attentions:
+            shape = _block_shape(attention)
+            views[attention] = values[:, start : start + shape.numel()].view(len(blocks), *shape)
+            start += shape.numel()
+        return views
 
     def close(self) -> None:
         self.weights.clear()
-        self._kv = self._logits = torch.empty(0)
+        self._kv, self._logits = {}, torch.empty(0)
         if self.budget is not None:
             self.budget.close()
 
@@ -127,12 +136,14 @@ class TorchBackend:
             i: embedding[self._ids(span.tokens[span.start :])] * model.embedding_scale
             for i, span in enumerate(step.spans)
         }
-        for number, layer in enumerate(model.layers):
+        for layer in model.layers:
             states = {i: state for i, state in states.items() if not step.left[i]}
             if not states:
                 break
             spans = [step.spans[i] for i in states]
-            x = self._layer(number, layer, torch.cat(list(states.values())), spans)
+            x = torch.cat(list(states.values()))
+            x = x + self._update(layer.mixer, x, spans)
+            x = x + self._update(layer.feed_forward, x, spans)
             sizes = [len(state) for state in states.values()]
             states = dict(zip(states, torch.split(x, sizes), strict=True))
 
@@ -147,38 +158,55 @@ class TorchBackend:
             torch.cuda.synchronize(self.device)  # Only now may the blocks go to someone else.
         return self._logits.numpy()[: ends[-1]]
 
-    def _layer(self, number: int, layer: Layer, x: Tensor, spans: Sequence[Span]) -> Tensor:
-        qkv = self.linear(self._norm(x, layer.attention_norm), layer.qkv)
-        qkv = qkv.view(len(x), -1, self.architecture.head_dim)
-        pieces = torch.split(qkv, [len(span.tokens) - span.start for span in spans])
-        attended = [self._attend(number, *pair) for pair in zip(spans, pieces, strict=True)]
-        after_attention, after_mlp = layer.post_norms or (None, None)
-        x = x + self._norm(self.linear(torch.cat(attended), layer.output), after_attention)
-        gate, up = self.linear(self._norm(x, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
-        if self.architecture.activation == "gelu":
+    def _update(self, sublayer: Sublayer, x: Tensor, spans: Sequence[Span]) -> Tensor:
+        """Return what a sublayer adds to the residual stream *x*."""
+        x = self._norm(x, sublayer.input_norm)
+        match sublayer:
+            case Attention():
+                x = self._attention(sublayer, x, spans)
+            case GatedMlp():
+                x = self._gated_mlp(sublayer, x)
+            case _:
+                assert_never(sublayer)
+        return self._norm(x, sublayer.output_norm)
+
+    def _gated_mlp(self, mlp: GatedMlp, x: Tensor) -> Tensor:
+        gate, up = self.linear(x, mlp.gate_up).chunk(2, dim=-1)
+        if mlp.activation == "gelu":
             gate = functional.gelu(gate, approximate="tanh")
         else:
             gate = functional.silu(gate)
-        return x + self._norm(self.linear(gate * up, layer.down), after_mlp)
+        return self.linear(gate * up, mlp.down)
 
-    def _attend(self, number: int, span: Span, qkv: Tensor) -> Tensor:
+    def _attention(self, attention: Attention, x: Tensor, spans: Sequence[Span]) -> Tensor:
+        qkv = self.linear(x, attention.qkv).view(len(x), -1, attention.head_dim)
+        heads = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
+        q, k, v = torch.split(qkv, heads, dim=1)
+        # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
+        # value is stored as zeros under a key of NaN, which only later positions see.
+        is_spoiled = ~v.isfinite().all(-1, keepdim=True)
+        k.masked_fill_(is_spoiled, torch.nan)
+        v.masked_fill_(is_spoiled, 0)
+        sizes = [len(span.tokens) - span.start for span in spans]
+        pieces = zip(spans, *(torch.split(each, sizes) for each in (q, k, v)), strict=True)
+        attended = torch.cat([self._attend(attention, *piece) for piece in pieces])
+        return self.linear(attended, attention.output)
+
+    def _attend(self, attention: Attention, span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Store one span's new keys and values, then attend over all that it has."""
-        model, kv = self.architecture, self._kv[:, number]
-        layer, window = model.layers[number], model.layers[number].window or len(span.tokens)
+        kv, window = self._kv[attention], attention.window or len(span.tokens)
         positions = torch.arange(len(span.tokens), device=self.device)
         blocks, slots = self._ids(span.blocks)[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         new = positions[span.start :]
-        q, k, v = torch.split(qkv, [model.num_heads, model.num_kv_heads, model.num_kv_heads], dim=1)
-        q_norm, k_norm = layer.head_norms or (None, None)
-        kv[blocks[new], 0, slots[new]] = self._rotate(self._norm(k, k_norm), new, layer.rope).to(
-            self.dtype
-        )
+        q_norm, k_norm = attention.head_norms or (None, None)
+        k = self._rotate(self._norm(k, k_norm), new, attention.rope)
+        kv[blocks[new], 0, slots[new]] = k.to(self.dtype)
         kv[blocks[new], 1, slots[new]] = v
 
-        q = self._rotate(self._norm(q, q_norm), new, layer.rope) * model.attention_scale
-        q = q.view(len(q), model.num_kv_heads, -1, model.head_dim)  # [tokens, KV heads, group, dim]
+        q = self._rotate(self._norm(q, q_norm), new, attention.rope) * attention.scale
+        q = q.view(len(q), attention.num_kv_heads, attention.group_size, attention.head_dim)
         attended = torch.zeros_like(q)
-        # Of the softmax's denominator so far. Finite, since a token may see nothing in a page.
+        # The log of the softmax's denominator. It starts finite, since a page may be out of sight.
         log_total = torch.full_like(q[..., :1], -1e30)
         for page in torch.split(positions[max(0, span.start - window + 1) :], _PAGE_TOKENS):
             k, v = kv[blocks[page], :, slots[page]].float().unbind(1)  # [page, KV heads, dim]
@@ -196,11 +224,11 @@ class TorchBackend:
         a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
-    def _norm(self, x: Tensor, name: str | None) -> Tensor:
-        if name is None:
+    def _norm(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
+        if norm is None:
             return x
-        epsilon = self.architecture.norm_epsilon
-        return functional.rms_norm(x.float(), x.shape[-1:], self.weights[name], epsilon).to(x.dtype)
+        normed = functional.rms_norm(x.float(), [norm.size], self.weights[norm], norm.epsilon)
+        return normed.to(x.dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return functional.linear(x, self.weights[linear], self.weights.get((linear, "bias")))
@@ -209,11 +237,16 @@ class TorchBackend:
         return torch.tensor(np.asarray(ids), dtype=torch.int64, device=self.device)
 
 
-def _open_device(name: str) -> torch.device:
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise StartupError(
-            f"PyTorch finds no device {name}; check the driver and that PyTorch was built for "
-            "CUDA, or use --device cpu"
-        )
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+def _block_shape(attention: Attention) -> torch.Size:
+    return torch.Size((2, BLOCK_TOKENS, attention.num_kv_heads, attention.head_dim))
+
+
+def _temporary_values(sublayer: Sublayer) -> int:
+    """Return a bound on the values that a sublayer holds at once for each token."""
+    match sublayer:
+        case Attention():
+            return sublayer.num_heads * (3 * _PAGE_TOKENS + 12 * sublayer.head_dim)
+        case GatedMlp():
+            return 4 * sublayer.size
+        case _:
+            assert_never(sublayer)

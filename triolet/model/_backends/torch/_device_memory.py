@@ -35,7 +35,7 @@ class DeviceBudget:
         return CONTEXT_BYTES + torch.cuda.memory_reserved(self._device) - self._baseline
 
     def count_blocks(self, block_bytes: int, step_bytes: int) -> int:
-        """How many blocks fit beside what is in use, and leave *step_bytes* to spare."""
+        """Return how many blocks fit beside what is in use, with *step_bytes* to spare."""
         free, _ = torch.cuda.mem_get_info(self._device)
         if self._budget is None:
             room = int(0.9 * free)
@@ -54,7 +54,10 @@ class DeviceBudget:
 
 
 class DevicePool:
-    """Its copies run on the stream that steps run on, and are over when they return."""
+    """Keeps blocks in a device's memory.
+
+    Its copies run on the stream that steps run on, and are over when they return.
+    """
 
     def __init__(self, num_blocks: int, block_bytes: int, device: torch.device) -> None:
         try:

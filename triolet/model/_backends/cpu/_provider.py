@@ -1,0 +1,78 @@
+"""Says what the cpu back end supports and needs. Numba is imported only once it is chosen."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from triolet._errors import StartupError
+from triolet._units import MIB
+from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
+from triolet.model._backends._provider import Compute
+from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._spec._architecture import Architecture
+from triolet.model._spec._layers import Linear
+
+if TYPE_CHECKING:
+    from triolet.model._backends.cpu.formats._panels import PackedFormat
+
+_NUMBA_BYTES = 64 * MIB  # Loading compiled kernels takes this much, beyond importing Numba.
+_COMPILER_BYTES = 128 * MIB
+# The features that can change arithmetic. The rest differ even between like machines of one cloud.
+_VECTOR_FEATURE = re.compile(r"avx|amx|fma|f16c|s?sse|neon|sve|sme|bf16|dotprod|i8mm|fullfp16")
+
+
+class CpuProvider:
+    """The cpu back end computes in bfloat16, or with weights that it quantizes at load."""
+
+    name = "cpu"
+    revision = 1
+    uses_cuda = False
+    quantizations = frozenset({"int8"})
+
+    def suits(self, device: str, dtype: str) -> bool:
+        return device == "cpu" and dtype in ("auto", "bfloat16")
+
+    def check(self, asked: Compute, device: str) -> None:
+        if not self.suits(device, asked.dtype):
+            raise StartupError(
+                "the cpu back end computes in bfloat16 on the CPU; leave out --device and --dtype, "
+                "or use --backend torch"
+            )
+
+    def default_dtype(self, device: str) -> str:
+        return "bfloat16"
+
+    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
+        from triolet.model._backends.cpu._backend import measure
+
+        size, is_compiled = measure(model, _choose_formats(model, compute), compute.num_threads)
+        size += 5 * MAX_STEP_DRAWS * model.vocab_size  # Scores are made from a copy of the logits.
+        return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
+
+    def open(
+        self,
+        checkpoint: Checkpoint,
+        compute: Compute,
+        check_cancelled: Callable[[], None],
+        *,
+        may_fall_back: bool,
+    ) -> Backend[Any]:
+        from triolet.model._backends.cpu._backend import CpuBackend
+
+        formats = _choose_formats(checkpoint.architecture, compute)
+        backend = CpuBackend(checkpoint, formats, compute.num_threads, check_cancelled)
+        return warmed(backend, check_cancelled)
+
+    def describe_machine(self, device: str) -> list[str]:
+        from triolet.model._native._jit import CPU_FEATURES
+
+        return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))
+
+
+def _choose_formats(model: Architecture, compute: Compute) -> dict[Linear, PackedFormat]:
+    """Say which format each weight is packed in."""
+    from triolet.model._backends.cpu._products import FORMATS
+
+    return dict.fromkeys(model.linears, FORMATS[compute.quantize or compute.dtype])

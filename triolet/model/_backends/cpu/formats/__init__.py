@@ -1,0 +1,1 @@
+"""The formats that the kernels multiply weights in. Each weight has its own, and each is a file."""

@@ -1,0 +1,97 @@
+"""The layout that all formats of packed weights share, and what a format has to supply.
+
+A weight is cut into *panels* of 16 outputs, and two panels make a *strip*. A panel is a run of
+*lines*, which a tile reads straight through. A line has one 32-bit word for each output, and the
+format says what is in it. In every format, an output is summed over its inputs in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from triolet.model._native._jit import inline, kernel
+from triolet.model._native._vector import LANES
+
+Floats = NDArray[np.float32]
+Words = NDArray[np.int32]
+
+STRIP = 2 * LANES  # One work item computes this many outputs.
+_NEAR = 16 * LANES  # How many words ahead to fetch, when a tile goes as fast as memory does.
+
+
+class EncodedInputs(Protocol):
+    """A named tuple of arrays, with the inputs of a product as one format's tiles read them."""
+
+    @classmethod
+    def allocate(cls, num_rows: int, num_groups: int) -> EncodedInputs: ...
+
+
+@attrs.frozen(kw_only=True)
+class PackedFormat:
+    """A way to keep a weight in memory, with the kernels that work on it.
+
+    Each kernel's first argument is an instance of *inputs*, whose class is what selects it.
+
+    Attributes:
+        group_lines: The number of lines in a panel for each group of 64 inputs.
+        pack_row: Writes one output's weights, from floats that it may overwrite.
+        unpack_row: Reads one output's weights back, which is how a token is embedded.
+        encode: Makes one row of inputs, from floats that it may overwrite.
+        multiply_strip: Computes one strip of outputs for a range of rows.
+    """
+
+    name: str
+    inputs: type[EncodedInputs]
+    group_lines: int
+    pack_row: Callable[..., None]
+    unpack_row: Callable[..., None]
+    encode: Callable[..., None]
+    multiply_strip: Callable[..., None]
+
+
+@inline
+def first_word(product: Any, output: int) -> int:
+    """Return where an output's first word is. Its others follow at steps of a line."""
+    # Even panels come first and odd ones after, since memory is faster in two long runs than one.
+    strip, lane = divmod(output, STRIP)
+    panel = strip + lane // LANES * (product.outputs // STRIP)
+    return int(product.start + panel * product.lines * LANES + lane % LANES)
+
+
+@inline
+def share(first: int, end: int, index: int, count: int) -> tuple[int, int]:
+    """Return the start and length of one of *count* even parts of a range."""
+    start = (end - first) * index // count
+    return first + start, (end - first) * (index + 1) // count - start
+
+
+@inline
+def plan_fetching(start: int, lines: int, first_pass: int, num_passes: int) -> tuple[int, int]:
+    """Return where a pass over a strip starts to prefetch, and how many words it moves on a line.
+
+    Of several passes, only the first would wait for memory. So each fetches a part of the next
+    strip, and memory is busy for as long as the arithmetic is.
+    """
+    pace = (LANES + num_passes - 1) // num_passes
+    return start + (lines * (LANES + first_pass * pace) if num_passes > 1 else _NEAR), pace
+
+
+def strip_kernel(multiply_tile: Any, tallest: int) -> Callable[..., None]:
+    """Make a format's ``multiply_strip``, which shares the rows evenly among its tiles."""
+
+    @kernel
+    def multiply_strip(
+        x: Any, weights: Words, out: Floats, product: Any, column: int, first: int, end: int
+    ) -> None:
+        num_tiles = (end - first + tallest - 1) // tallest
+        strip = column, first_word(product, column), product.lines * product.outputs // 2
+        for tile in range(num_tiles):
+            row, rows = share(first, end, tile, num_tiles)
+            multiply_tile(rows, x, weights, out, (row, *strip, product.lines, tile, num_tiles))
+
+    return multiply_strip

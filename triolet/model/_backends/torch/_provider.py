@@ -1,0 +1,76 @@
+"""Says what the torch back end supports and needs, without importing PyTorch."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from triolet._units import MIB
+from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
+from triolet.model._backends._provider import Compute
+from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._spec._architecture import Architecture
+
+if TYPE_CHECKING:
+    from triolet.model._backends.torch._backend import TorchBackend
+
+_VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_IMPORT_BYTES = 260 * MIB
+_CUDA_BYTES = 1536 * MIB  # CUDA's libraries and context take this much of the host's memory.
+_WARM_UP_BYTES = 160 * MIB
+
+
+class TorchProvider:
+    """The torch back end computes in any floating-point type, on the CPU or with CUDA."""
+
+    name = "torch"
+    revision = 1
+    uses_cuda = True
+    quantizations = frozenset[str]()
+
+    def suits(self, device: str, dtype: str) -> bool:
+        return True
+
+    def check(self, asked: Compute, device: str) -> None:
+        """There is no device or type that it refuses."""
+
+    def default_dtype(self, device: str) -> str:
+        if device == "cpu":
+            return "float32"  # On most CPUs, PyTorch is slow in anything else.
+        return "bfloat16"
+
+    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
+        library = 0 if "torch" in sys.modules else _IMPORT_BYTES
+        if compute.device != "cpu":
+            return library + _CUDA_BYTES
+        values = sum(math.prod(shape) for _, shape in model.tensor_shapes())
+        logits = 4 * MAX_STEP_DRAWS * model.vocab_size
+        return library + _WARM_UP_BYTES + values * _VALUE_BYTES[compute.dtype] + logits
+
+    def open(
+        self,
+        checkpoint: Checkpoint,
+        compute: Compute,
+        check_cancelled: Callable[[], None],
+        *,
+        may_fall_back: bool,
+    ) -> Backend[Any]:
+        return open_torch(checkpoint, compute, check_cancelled)
+
+    def describe_machine(self, device: str) -> list[str]:
+        import torch
+
+        if device == "cpu":
+            return [torch.backends.cpu.get_cpu_capability()]
+        return [torch.cuda.get_device_name(device)]
+
+
+def open_torch(
+    checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
+) -> TorchBackend:
+    """Load and warm the torch back end, whose weights the triton back end computes with too."""
+    from triolet.model._backends.torch._backend import TorchBackend
+
+    return warmed(TorchBackend(checkpoint, compute, check_cancelled), check_cancelled)

@@ -1,0 +1,136 @@
+"""Lets kernels call operations that are written in LLVM's own instructions.
+
+An operation is a Python function that emits instructions while a kernel is being compiled. The
+other modules of this folder are made of such operations, and all of the project's LLVM is in them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+"""A vector has this many lanes of 32 bits on every CPU.
+
+LLVM makes it one register of AVX-512, two of AVX2 or four of NEON.
+"""
+
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+
+class Registers(types.Type):  # type: ignore[misc]
+    """The Numba type of a vector, or of a tile, which has a vector for each row and panel."""
+
+    def __init__(self, rows: int = 0, panels: int = 0) -> None:
+        super().__init__(f"tile{rows}x{panels}" if rows else "vector")
+        self.llvm = ir.ArrayType(FLOATS, rows * panels) if rows else FLOATS
+        self.panels = panels
+        self.cells = [(row, panel) for row in range(rows) for panel in range(panels)]
+
+
+register_model(Registers)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+VECTOR = Registers()
+
+
+class Emitter:
+    """An IR builder that also knows an operation's arguments, and their Numba types."""
+
+    def __init__(self, context: Any, builder: Any, kinds: Any, values: Any) -> None:
+        self.context, self.builder, self.kinds, self.values = context, builder, kinds, values
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.builder, name)
+
+    def invoke(self, name: str, result: Any, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
+
+    def call_kernel(self, function: Any, kinds: Any, values: Any) -> None:
+        callee = numba.typeof(function)
+        signature = callee.get_call_type(self.context.typing_context, kinds, {})
+        self.context.get_function(callee, signature)(self.builder, values)
+
+    def pointer(self, argument: int, element: Any, *, rows: int = 0, index: Any = None) -> Any:
+        """Where ``array[index]`` is, or *rows* below it, for an argument and the one after it."""
+        kind, array = self.kinds[argument], self.values[argument]
+        index = self.values[argument + 1] if index is None else index
+        index = [index] if index.type == I64 else cgutils.unpack_tuple(self.builder, index)
+        index[0] = self.add(index[0], I64(rows))
+        array = self.context.make_array(kind)(self.context, self.builder, array)
+        found = cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
+        return self.bitcast(found, element.as_pointer())
+
+    def spread(self, scalar: Any) -> Any:
+        vector = self.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
+        return self.shuffle_vector(vector, vector, WORDS(None))
+
+    def pick(self, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+        return self.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def swap(self, vector: Any, bit: int) -> Any:
+        """Exchange the lanes whose numbers differ in just that bit."""
+        return self.pick(vector, vector, [lane ^ bit for lane in range(LANES)])
+
+    def all_as(self, kind: Any, values: Any) -> list[Any]:
+        return [self.bitcast(value, kind) for value in values]
+
+    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        while (n := vector.type.count) > 1:
+            low, high = range(n // 2), range(n // 2, n)
+            vector = combine(self.pick(vector, vector, low), self.pick(vector, vector, high))
+        return self.extract_element(vector, I32(0))
+
+    def fma(self, x: Any, y: Any, z: Any) -> Any:
+        return self.invoke("llvm.fmuladd.v16f32", FLOATS, x, y, z)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.select(self.fcmp_ordered(">", a, b), a, b)
+
+
+def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make ``emit(emitter, *values)`` callable from kernels, with a result of the given type.
+
+    A number in place of the type stands for that of an argument.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def resolve(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                values = cgutils.unpack_tuple(builder, packed[0])
+                value = emit(Emitter(context, builder, kinds, values), *values)
+                return context.get_dummy_value() if result is types.none else value
+
+            kind = kinds[result] if isinstance(result, int) else result
+            return kind(types.StarArgTuple.from_types(kinds)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def words_of(number: int) -> Any:
+    return WORDS([number] * LANES)
+
+
+def by_class(kernels: Mapping[type, Any]) -> Any:
+    """Make a kernel ``choose(options, index, *args)`` that calls one of *kernels*.
+
+    *options* is a tuple of named tuples. The class of ``options[index]`` selects the kernel, which
+    gets that option and *args*. Only the kernels for classes among the options are compiled.
+    """
+
+    @operation(types.none)
+    def choose(b: Any, options: Any, index: Any, *args: Any) -> None:
+        for number, kind in enumerate(b.kinds[0]):
+            with b.if_then(b.icmp_signed("==", index, I64(number))):
+                option = b.extract_value(options, number)
+                b.call_kernel(kernels[kind.instance_class], (kind, *b.kinds[2:]), (option, *args))
+
+    return choose

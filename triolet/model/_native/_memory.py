@@ -1,0 +1,58 @@
+"""Memory that kernels share with other threads, or know only by its address."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from triolet.model._native._jit import CPU_FEATURES
+from triolet.model._native._llvm import I32, I64, operation
+
+
+@operation(types.int64)
+def atomic_load(b: Any, array: Any, index: Any) -> Any:
+    return b.load_atomic(b.pointer(0, I64), "acquire", 8)
+
+
+@operation(types.none)
+def atomic_store(b: Any, array: Any, index: Any, value: Any) -> None:
+    b.store_atomic(value, b.pointer(0, I64), "release", 8)
+
+
+@operation(types.int64)
+def atomic_add(b: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Returns the value from before."""
+    return b.atomic_rmw("add", b.pointer(0, I64), amount, "acq_rel")
+
+
+@operation(types.none)
+def pause(b: Any) -> None:
+    """Tell the CPU that this loop is only waiting."""
+    if "sse2" in CPU_FEATURES:
+        b.invoke("llvm.x86.sse2.pause", ir.VoidType())
+    elif "neon" in CPU_FEATURES:
+        b.invoke("llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+@operation(types.int64)
+def address(b: Any, buffer: Any) -> Any:
+    return b.ptrtoint(b.context.make_array(b.kinds[0])(b.context, b.builder, buffer).data, I64)
+
+
+def _array_at(dtype: Any) -> Any:
+    @operation(dtype[::1])
+    def array_at(b: Any, address: Any, length: Any) -> Any:
+        array = b.context.make_array(dtype[::1])(b.context, b.builder)
+        data, size = b.inttoptr(address, array.data.type), I64(dtype.bitwidth // 8)
+        b.context.populate_array(
+            array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
+
+    return array_at
+
+
+bytes_at, words_at = _array_at(types.uint8), _array_at(types.int32)
+"""An array of a given length at an address. Someone else must keep the memory alive."""

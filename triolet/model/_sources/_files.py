@@ -1,0 +1,53 @@
+"""Finds a model's files by name, and reports those that can't be read."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+
+from triolet._errors import StartupError
+
+
+class ModelFiles(Protocol):
+    """A place that has a model's files: a folder, or a repository on the hub."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder on this machine where the files are once they have been fetched."""
+
+    def fetch(self, name: str) -> bool:
+        """Make sure that the file is in the folder, or return False if the model has none."""
+
+
+@attrs.frozen
+class LocalFiles:
+    """A folder that the user named, so there is nothing to download."""
+
+    folder: Path
+
+    def fetch(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise unreadable(path, error) from None
+    if not isinstance(content, dict):
+        raise unreadable(path, "it is not a JSON object")
+    return content
+
+
+def unreadable(path: Path, cause: object) -> StartupError:
+    """Make the error for a file that is missing or damaged."""
+    if isinstance(cause, FileNotFoundError):
+        return StartupError(
+            f"{path} is missing; name a complete checkpoint, with a config.json and weights in "
+            "the safetensors format"
+        )
+    return StartupError(f"can't read {path} ({cause}); delete it and download or export it again")
