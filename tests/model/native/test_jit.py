@@ -41,13 +41,37 @@ def test_only_the_first_start_compiles_and_says_so(restart, caplog):
         caplog.clear()
 
 
-def test_a_damaged_kernel_cache_is_discarded(restart, tmp_path):
+def zero_the_code(file):
+    """The file still unpickles, so without a check this would be executed."""
+    data = bytearray(file.read_bytes())
+    start = data.index(b"\x7fELF") + 64
+    data[start : start + 256] = bytes(256)
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*.nbc", zero_the_code),
+        ("*.nbc", lambda file: os.truncate(file, 100)),
+        ("*.nbc", os.unlink),
+        ("*.nbi", lambda file: os.truncate(file, 30)),
+        ("sha256", lambda file: os.truncate(file, 0)),
+    ],
+)
+def test_a_damaged_kernel_is_compiled_and_kept_again(restart, tmp_path, caplog, pattern, damage):
     _jit.compiled(double, 1)
-    [file] = tmp_path.rglob("*.nbc")
-    os.truncate(file, 100)
+    [file] = tmp_path.rglob(pattern)
+    damage(file)
     restart()
+    assert not _jit.is_cached(double, 1)
     assert _jit.compiled(double, 1)(4) == 8
-    assert not file.exists()
+    assert "is damaged, and is discarded" in caplog.text
+    restart()
+    caplog.clear()
+    assert _jit.is_cached(double, 1)
+    assert _jit.compiled(double, 1)(4) == 8
+    assert not caplog.text
 
 
 def test_kernels_compile_with_nowhere_to_keep_them(restart, tmp_path, monkeypatch, caplog):

@@ -23,6 +23,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _, _, _FEATURES = _TARGET = cpu_target.target_context.codegen().magic_tuple()
 
+_CHECKSUM = "sha256"
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
     "_protocol/**/*.py",
@@ -62,28 +63,52 @@ def compiled(function: _F, *examples: object) -> _F:
 def is_cached(function: Callable[..., Any], *examples: object) -> bool:
     """Whether `compiled` would find its result on disk."""
     folder = _folder(function, tuple(map(numba.typeof, examples)))
-    return folder is not None and any(folder.glob("*/*.nbc"))
+    return folder is not None and _is_intact(folder)
 
 
 @functools.cache
 def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> object:
     folder = _folder(function, signature)
-    if folder is None or not any(folder.glob("*/*.nbc")):
+    if folder is None:
         _announce()
-    dispatcher = numba.njit(**_OPTIONS)(function)
-    if folder is not None:
+    else:
+        if not _is_intact(folder):
+            if (folder / _CHECKSUM).exists():
+                _logger.warning("the compiled kernel in %s is damaged, and is discarded", folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            _announce()
+        dispatcher = numba.njit(**_OPTIONS)(function)
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
-            return dispatcher.compile(signature)
+            code = dispatcher.compile(signature)
+            if dispatcher.stats.cache_misses:
+                (folder / _CHECKSUM).write_bytes(_checksum(folder))
+            return code
         except numba.NumbaError:
             raise
-        except Exception as error:  # A full disk, or whatever unpickling a damaged file raises.
+        except Exception as error:  # A full disk, or whatever unpickling raises.
             _logger.warning("discarding the kernel cache in %s: %r", folder, error)
             shutil.rmtree(folder, ignore_errors=True)
         finally:
             numba.config.CACHE_DIR = usual
     return numba.njit(**_OPTIONS)(function).compile(signature)
+
+
+def _is_intact(folder: Path) -> bool:
+    """Say whether Numba's files are as it wrote them. It would run damaged code without a check."""
+    try:
+        expected = (folder / _CHECKSUM).read_bytes()
+        return any(folder.glob("*/*.nbc")) and _checksum(folder) == expected
+    except OSError:
+        return False
+
+
+def _checksum(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*/*.nb[ci]")):  # The code, and the index that leads to it.
+        digest.update(path.read_bytes())
+    return digest.digest()
 
 
 @functools.cache
