@@ -44,7 +44,11 @@ class LoadedModel:
         self.num_blocks = num_blocks
 
     def run(self, step: Step) -> Sequence[SpanResult]:
-        return self._backend.sampler.draw(step, self._backend.forward(step))
+        try:
+            return self._backend.sampler.draw(step, self._backend.forward(step))
+        except Exception:
+            self._backend.check_usable()
+            raise
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Run a step, but return the logits of its draws: ``[draws, vocabulary]``."""

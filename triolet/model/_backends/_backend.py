@@ -77,6 +77,9 @@ class Backend(Protocol[Logits]):
         A position whose keys or values are not finite spoils only itself and those that see it.
         """
 
+    def check_usable(self) -> None:
+        """After a step has raised, raise `BrokenModelError` if no later step can work."""
+
     def close(self) -> None: ...
 
 

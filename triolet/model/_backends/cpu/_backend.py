@@ -79,6 +79,9 @@ class CpuBackend:
             raise ValueError("the step is too large, or names a token or block that is not there")
         return self._state.logits[:num_draws]
 
+    def check_usable(self) -> None:
+        """A step that raises has computed nothing, so it leaves nothing broken."""
+
     def close(self) -> None:
         self._team.close()
         self._state = self._pool = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from triolet._protocol import BLOCK_TOKENS, Span, Step
+from triolet._protocol import BLOCK_TOKENS, BrokenModelError, Span, Step
 from triolet.model._backends._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
 from triolet.model._backends._pool import HostPool, round_up
 from triolet.model._backends._provider import Compute
@@ -121,6 +122,18 @@ class TorchBackend:
             views[attention] = values[:, start : start + shape.numel()].view(len(blocks), *shape)
             start += shape.numel()
         return views
+
+    def check_usable(self) -> None:
+        """After some errors, such as an illegal address, CUDA refuses all work from the process."""
+        if self.device.type != "cuda":
+            return
+        with contextlib.suppress(RuntimeError):  # Other errors are reported once, and then gone.
+            torch.cuda.synchronize(self.device)
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise BrokenModelError(f"{self.device} refuses all work ({cause})") from error
 
     def close(self) -> None:
         self.weights.clear()

@@ -1,4 +1,4 @@
-"""Says what the torch back end supports and needs, without importing PyTorch."""
+"""Says what the torch back end supports and needs. Only a GPU makes it import PyTorch."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class TorchProvider:
     def default_dtype(self, device: str) -> str:
         if device == "cpu":
             return "float32"  # On most CPUs, PyTorch is slow in anything else.
-        return "bfloat16"
+        import torch
+
+        # Devices before Ampere have no bfloat16. PyTorch emulates it slowly, and Triton refuses.
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
 
     def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
         library = 0 if "torch" in sys.modules else _IMPORT_BYTES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection
 from typing import NamedTuple, assert_never
@@ -112,13 +113,17 @@ class TritonBackend:
                 self._run_by_layers(step)
         return self._logits[: sum(span.num_draws for span in step.spans)]
 
+    def check_usable(self) -> None:
+        self._reference.check_usable()
+
     def release(self) -> None:
         """Free all but what the reference has."""
         self._graphs.clear()
         self._kv, self._logits = {}, torch.empty(0)
         self._staging.close()
         self.sampler.close()
-        torch.cuda.empty_cache()
+        with contextlib.suppress(RuntimeError):  # A broken context must not hide what broke it.
+            torch.cuda.empty_cache()
 
     def close(self) -> None:
         try:
