@@ -32,6 +32,8 @@ def test_times(written, seconds):
         ("max_running", 0),
         ("threads", 1.5),
         ("backend", "gpu"),
+        ("revision", ""),
+        ("revision", "../main"),
     ],
 )
 def test_a_bad_setting_is_named(name, value):

@@ -29,6 +29,7 @@ logger = logging.getLogger("triolet")
 def open_runtime(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
+    revision: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     threads: int | None = None,
@@ -108,7 +109,7 @@ def _load(
     from triolet.model._sources._checkpoint import open_checkpoint
     from triolet.model._text._loading import load_default_options, load_tokenizer
 
-    checkpoint = open_checkpoint(name, settings.max_context)
+    checkpoint = open_checkpoint(name, settings.max_context, settings.revision)
     max_context = checkpoint.architecture.max_context
     compute = Compute(
         device=settings.device,

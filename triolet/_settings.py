@@ -84,6 +84,12 @@ def _device(value: object) -> str:
     return name
 
 
+def _revision(value: object) -> str:
+    if not re.fullmatch(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", name := str(value)):
+        raise ValueError(f"{value!r} is not the name of a branch, a tag or a commit")
+    return name
+
+
 def _switch(value: object) -> bool:
     yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
     return _choice(*yes, *no)(value) in yes
@@ -135,6 +141,9 @@ def _origins(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class RuntimeSettings:
+    revision: str | None = _setting(
+        _revision, None, "NAME", "A branch, tag or commit of a model on the hub. Default: main."
+    )
     device: str = _setting(_device, "auto", "NAME", "auto, cpu, cuda or cuda:N.")
     dtype: str = _setting(
         _choice("auto", "bfloat16", "float16", "float32"),
@@ -154,7 +163,10 @@ class RuntimeSettings:
         _integer(2), None, "N", "Tokens of a prompt and its reply. Default: the model's."
     )
     chat_template: str | None = _setting(
-        os.fspath, None, "FILE", "A Jinja file, or its text, in place of the model's template."
+        os.fspath,
+        None,
+        "FILE",
+        "A Jinja or JSON file, or Jinja text, to replace the model's template.",
     )
     memory_budget: int | None = _setting(
         parse_size,

@@ -154,6 +154,23 @@ def test_configs_as_older_releases_wrote_them(older):
     assert describe(config) == describe(today)
 
 
+@pytest.mark.parametrize(
+    ("name", "stray"),
+    [
+        ("llama3", {"query_pre_attn_scalar": 3, "hidden_activation": "gelu_pytorch_tanh"}),
+        ("qwen2", {"attention_bias": True, "mlp_bias": True}),
+        ("phi3", {"layer_types": ["full_attention"] * 2}),
+        ("qwen3", {"original_max_position_embeddings": 64}),  # It wins over the RoPE's own.
+    ],
+)
+def test_a_key_counts_only_where_transformers_reads_it(tmp_path, name, stray):
+    save_family(name, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | stray))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_matches(our_logits(tmp_path, TORCH, 60), reference)
+
+
 async def test_a_family_generates_by_its_generation_config_and_the_given_template(tmp_path):
     save_family("qwen3", tmp_path, vocab_size=49152)
     (tmp_path / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 5}')

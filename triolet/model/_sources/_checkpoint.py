@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,23 +14,34 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from triolet._checks import check_integer
 from triolet._errors import StartupError
-from triolet.model._sources._files import LocalFiles, ModelFiles, read_json
-from triolet.model._sources._hub import HubFiles
-from triolet.model._sources._safetensors import SafetensorsSource
-from triolet.model._sources._source import TensorSource
+from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, read_optional_json
+from triolet.model._sources._safetensors import SafetensorsSource, has_weights
+from triolet.model._sources._source import TensorSource, are_equal, pieces
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Linear, RmsNorm
 from triolet.model._spec.families import describe
 
+_logger = logging.getLogger("triolet")
+
+# A model may lack any of these. If it has one, it is read here or in `_text/_loading.py`.
 _SIDE_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "adapter_config.json",
 )
-_PIECE_VALUES = 1 << 17  # A piece of a weight stays in the L2 cache while it is converted.
+# It is no mistake that these go unused: they are for images, or are computed from the config.
+_NOT_NEEDED = re.compile(r"model\.(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -42,10 +56,10 @@ class Checkpoint:
 
     def read_weight(self, linear: Linear) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Yield a stacked weight in small pieces, each with the index of its first row."""
-        first, rows = 0, max(1, _PIECE_VALUES // linear.inputs)
+        first = 0
         for module, outputs in linear.parts:
-            for start in range(0, outputs, rows):
-                yield first + start, self.source.read(f"{module}.weight", start, start + rows)
+            for start, stop in pieces((outputs, linear.inputs)):
+                yield first + start, self.source.read(f"{module}.weight", start, stop)
             first += outputs
 
     def read_bias(self, linear: Linear) -> NDArray[np.float32]:
@@ -55,39 +69,105 @@ class Checkpoint:
         return self.source.read(f"{norm.module}.weight") + np.float32(norm.offset)
 
 
-def open_checkpoint(name: str, max_context: int | None = None) -> Checkpoint:
+def open_checkpoint(
+    name: str, max_context: int | None = None, revision: str | None = None
+) -> Checkpoint:
     """Open a folder, or a model on the hub, whose files are downloaded unless they are cached.
 
     Raises:
         StartupError: If the checkpoint can't be found, is damaged or is not supported.
     """
-    path = Path(name).expanduser()
-    files: ModelFiles = LocalFiles(path) if name and os.path.isdir(path) else HubFiles(name)
+    files = _locate(name, revision)
     config = read_json(files.folder / "config.json")
     architecture = describe(config, max_context)
     for file in _SIDE_FILES:
         files.fetch(file)
-    source = SafetensorsSource(files)  # The large downloads come last, once all else is right.
+    if (files.folder / "adapter_config.json").exists():
+        _logger.warning("%s has an adapter, which is not applied; merge it into the weights", name)
+    end_tokens = _read_end_tokens(files.folder, config)
+    source = SafetensorsSource(files, config)  # The large downloads come last.
+    architecture = _settle_tied_head(name, architecture, source)
     _check_tensors(name, architecture, source)
-    generation = files.folder / "generation_config.json"
-    configs = [config, read_json(generation) if generation.exists() else {}]
-    ends = [token for each in configs for token in np.ravel(each.get("eos_token_id", ())).tolist()]
     return Checkpoint(
         folder=files.folder,
         config=config,
         architecture=architecture,
         source=source,
-        end_tokens=frozenset(token for token in ends if isinstance(token, int)),
+        end_tokens=end_tokens,
     )
 
 
+def _locate(name: str, revision: str | None) -> ModelFiles:
+    path = Path(name).expanduser()
+    if not (name and os.path.isdir(path)):
+        from triolet.model._sources._hub import HubFiles  # Its library is slow to import.
+
+        return HubFiles(name, revision or "main", has_weights)
+    if revision is not None:
+        raise StartupError(f"--revision is for a model on the hub, but {name} is a folder")
+    return LocalFiles(path)
+
+
+def _read_end_tokens(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
+    """Gather the ids from every place that has some. Each place has one id, or a list of them."""
+    places = [
+        ("config.json", config),
+        ("config.json", config.get("text_config") or {}),
+        ("generation_config.json", read_optional_json(folder / "generation_config.json")),
+    ]
+    tokens = set[int]()
+    for file, values in places:
+        if (ids := values.get("eos_token_id")) is not None:
+            try:
+                listed = ids if isinstance(ids, list) else [ids]
+                tokens.update(check_integer("eos_token_id", each) for each in listed)
+            except ValueError as error:
+                raise StartupError(
+                    f"{file} is wrong: {error}; restore the model's own file"
+                ) from None
+    return frozenset(tokens)
+
+
+def _settle_tied_head(model: str, architecture: Architecture, source: TensorSource) -> Architecture:
+    """If the config ties the head to the embedding, go by which of the two the files have.
+
+    As in ``transformers``, either one stands for both, and two that differ are not tied.
+    """
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    if architecture.head != architecture.embedding or head not in source.shapes:
+        return architecture
+    own = attrs.evolve(architecture.head, parts=(("lm_head", architecture.vocab_size),))
+    if embedding not in source.shapes:
+        return attrs.evolve(architecture, embedding=own, head=own)
+    shape = own.outputs, own.inputs
+    for name in head, embedding:
+        _check_tensor(model, source, name, shape)
+    if are_equal(shape, *(functools.partial(source.read, name) for name in (head, embedding))):
+        return architecture
+    _logger.warning("%s ties its head in config.json, but has its own %s; using that", model, head)
+    return attrs.evolve(architecture, head=own)
+
+
 def _check_tensors(model: str, architecture: Architecture, source: TensorSource) -> None:
-    for name, shape in architecture.tensor_shapes():
-        if name not in source.shapes:
-            raise StartupError(f"{model} lacks the tensor {name}; download or export it again")
-        source.check(name)
-        if source.shapes[name] != shape:
-            raise StartupError(
-                f"{model} has {name} in the shape {list(source.shapes[name])}, but its config.json "
-                f"implies {list(shape)}; use the config.json that belongs to these weights"
-            )
+    needed = dict(architecture.tensor_shapes())
+    for name, shape in needed.items():
+        _check_tensor(model, source, name, shape)
+    others = source.shapes.keys() - needed.keys() - {"lm_head.weight"}  # That is a tied copy.
+    if unused := sorted(name for name in others if not _NOT_NEEDED.fullmatch(name)):
+        _logger.warning(
+            "%s has tensors that its config.json has no use for, and they are ignored: %s%s",
+            model,
+            ", ".join(unused[:3]),
+            f" and {len(unused) - 3} more" if len(unused) > 3 else "",
+        )
+
+
+def _check_tensor(model: str, source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
+    if name not in source.shapes:
+        raise StartupError(f"{model} lacks the tensor {name}; download or export it again")
+    if source.shapes[name] != shape:
+        raise StartupError(
+            f"{model} has {name} in the shape {list(source.shapes[name])}, but its config.json "
+            f"implies {list(shape)}; use the config.json that belongs to these weights"
+        )
+    source.check(name)

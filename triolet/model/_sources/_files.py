@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -41,6 +42,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise unreadable(path, "it is not a JSON object")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, which is empty if the model has no such file."""
+    # A link whose target is gone means a damaged download, and not an absent file.
+    return read_json(path) if os.path.lexists(path) else {}
 
 
 def unreadable(path: Path, cause: object) -> StartupError:

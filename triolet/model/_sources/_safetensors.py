@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -13,8 +15,9 @@ import safetensors
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet.model._sources._files import ModelFiles, read_json, unreadable
+from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, unreadable
 from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32
+from triolet.model._sources._source import are_equal
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
@@ -30,6 +33,20 @@ class _StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
+    def read(self, start: int, stop: int | None) -> NDArray[np.float32]:
+        stored, (length, *row_shape) = _FORMATS[self.dtype], self.shape
+        num_rows = len(range(length)[start:stop])
+        row_bytes = math.prod(row_shape) * stored.value_bytes
+        data = np.empty(num_rows * row_bytes, np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * row_bytes)
+                if file.readinto(data.data) != len(data):
+                    raise OSError("it ends early")
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        return stored.widen(data).reshape(num_rows, *row_shape)
+
 
 class SafetensorsSource:
     """The tensors of one file, or of the shards that an index lists.
@@ -37,52 +54,66 @@ class SafetensorsSource:
     Tensors are read, not mapped, because the pages of a mapping count as resident memory.
     """
 
-    def __init__(self, files: ModelFiles) -> None:
-        self._tensors: dict[str, _StoredTensor] = {}
-        for shard in _list_shards(files):
+    def __init__(self, files: ModelFiles, config: Mapping[str, Any]) -> None:
+        self._copies: dict[str, list[_StoredTensor]] = {}  # A tensor may be stored twice.
+        for shard in _list_shards(files, config):
             files.fetch(shard)
             for tensor in _read_header(files.folder / shard):
-                self._tensors[_usual_name(tensor.name)] = tensor
-        self.files = sorted({tensor.path for tensor in self._tensors.values()})
-        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+                self._copies.setdefault(_usual_name(tensor.name), []).append(tensor)
+        self.files = sorted({copies[-1].path for copies in self._copies.values()})
+        self.shapes = {name: copies[-1].shape for name, copies in self._copies.items()}
 
     def check(self, name: str) -> None:
-        if (tensor := self._tensors[name]).dtype not in _FORMATS:
-            raise StartupError(
-                f"{tensor.path} stores {tensor.name} as {tensor.dtype}; use a checkpoint in "
-                "bfloat16, float16 or float32, with --quantize int8 to make it smaller"
-            )
+        copies, shape = self._copies[name], self.shapes[name]
+        for copy in copies:
+            if copy.dtype not in _FORMATS:
+                raise StartupError(
+                    f"{copy.path} stores {copy.name} as {copy.dtype}; use a checkpoint in "
+                    "bfloat16, float16 or float32, with --quantize int8 to make it smaller"
+                )
+        have_one_shape = all(copy.shape == shape for copy in copies)
+        if not (have_one_shape and are_equal(shape, *(copy.read for copy in copies))):
+            places = " and ".join(f"{copy.name} in {copy.path}" for copy in copies)
+            raise StartupError(f"{places} are one tensor, but differ; export the model again")
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        tensor = self._tensors[name]
-        stored, (length, *row_shape) = _FORMATS[tensor.dtype], tensor.shape
-        num_rows = len(range(length)[start:stop])
-        row_bytes = math.prod(row_shape) * stored.value_bytes
-        data = np.empty(num_rows * row_bytes, np.uint8)
-        try:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.offset + start * row_bytes)
-                if file.readinto(data.data) != len(data):
-                    raise OSError("it ends early")
-        except OSError as error:
-            raise unreadable(tensor.path, error) from None
-        return stored.widen(data).reshape(num_rows, *row_shape)
+        return self._copies[name][-1].read(start, stop)
+
+
+def has_weights(folder: Path) -> bool:
+    """Say whether a folder has all the files of weights that its config and its index name."""
+    files = LocalFiles(folder)
+    return all(map(files.fetch, _list_shards(files, read_json(folder / "config.json"))))
 
 
 def _usual_name(name: str) -> str:
-    """Return what a model of text alone calls the tensor."""
-    return re.sub(r"^language_model\.", "", name)
+    """Return what a model of text alone calls the tensor.
+
+    A model that was saved without its head has no prefix. One that was saved beside a vision
+    tower has ``language_model`` before or after ``model``, by the release that saved it.
+    """
+    bare = re.sub(r"^(model\.|language_model\.)*", "", name)
+    return bare if bare.startswith("lm_head.") else f"model.{bare}"
 
 
-def _list_shards(files: ModelFiles) -> list[str]:
+def _list_shards(files: ModelFiles, config: Mapping[str, Any]) -> list[str]:
     """Return the names of the files of weights, without any stray ones that lie beside them."""
-    if files.fetch(_WEIGHTS) or not files.fetch(_INDEX):
-        return [_WEIGHTS]
-    index = files.folder / _INDEX
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or any(Path(str(it)).name != it for it in shards.values()):
-        raise unreadable(index, "its weight_map must name files beside it")
+    name = config.get("transformers_weights")
+    if name is None:
+        name = _WEIGHTS if files.fetch(_WEIGHTS) or not files.fetch(_INDEX) else _INDEX
+    elif not _is_file_name(name):
+        cause = "its transformers_weights must name a file beside it"
+        raise unreadable(files.folder / "config.json", cause)
+    if not name.endswith(".index.json") or not files.fetch(name):
+        return [name]
+    shards = read_json(files.folder / name).get("weight_map")
+    if not isinstance(shards, dict) or not all(map(_is_file_name, shards.values())):
+        raise unreadable(files.folder / name, "its weight_map must name files beside it")
     return sorted(set(shards.values()))
+
+
+def _is_file_name(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[^/\0]*[^/\0.]", value))
 
 
 def _read_header(path: Path) -> list[_StoredTensor]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+_PIECE_VALUES = 1 << 17  # A piece of a tensor stays in the L2 cache while it is converted.
 
 
 class TensorSource(Protocol):
@@ -22,7 +25,23 @@ class TensorSource(Protocol):
         """The shape of every tensor that is there, whether the model needs it or not."""
 
     def check(self, name: str) -> None:
-        """Raise `StartupError` if the tensor is stored in a format that `read` doesn't know."""
+        """Raise `StartupError` if `read` would not know the tensor's format, or its values."""
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         """Return ``tensor[start:stop]`` as a new array, widened from the format it is stored in."""
+
+
+def pieces(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Yield ranges of a tensor's rows that are small enough to read one at a time."""
+    rows = max(1, _PIECE_VALUES // math.prod(shape[1:]))
+    return ((start, start + rows) for start in range(0, shape[0], rows))
+
+
+def are_equal(shape: tuple[int, ...], *reads: Callable[[int, int], NDArray[np.float32]]) -> bool:
+    """Say whether tensors of one shape have the same values, given a function that reads each."""
+    first, *others = reads
+    return all(
+        np.array_equal(first(*rows), other(*rows), equal_nan=True)
+        for other in others
+        for rows in pieces(shape)
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
 import tokenizers
 
@@ -16,6 +15,10 @@ _MARKUP = {
     THOUGHT_CLOSER,
     *(m for each in FORMATS for m in (each.opener, each.closer)),
 }
+# In a byte-level vocabulary, printable Latin-1 stands for itself, and the other bytes follow from
+# U+0100 in order.
+_UNPRINTABLE = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
+_BYTE_ALPHABET = frozenset(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 
 
 class Vocabulary:
@@ -28,34 +31,38 @@ class Vocabulary:
     """
 
     def __init__(self, inner: tokenizers.Tokenizer, size: int) -> None:
-        to_bytes = _byte_reader(inner)
-        self.token_bytes = [to_bytes(inner.id_to_token(index) or "") for index in range(size)]
+        sample = inner.encode("a", add_special_tokens=False).ids
+        self.token_bytes = _decode_each(inner, size, after=sample)
         self._spellings = {}
         for index, token in inner.get_added_tokens_decoder().items():
-            if index < size:
-                self._spellings[index] = token.content.encode()
-                is_hidden = token.special and token.content not in _MARKUP
-                self.token_bytes[index] = b"" if is_hidden else self._spellings[index]
+            if index < size and token.special and token.content not in _MARKUP:
+                self._spellings[index], self.token_bytes[index] = token.content.encode(), b""
         self.longest = max(map(len, [*self.token_bytes, *self._spellings.values()]))
-        sample = inner.encode("a", add_special_tokens=False).tokens
-        self.adds_space = b"".join(map(to_bytes, sample)) == b" a"
+        self.adds_space = (
+            b"".join(self.token_bytes[each] for each in sample if each < size) == b" a"
+        )
 
     def spell(self, token: int) -> bytes:
         """Return the token's bytes, with a control token spelled out."""
         return self._spellings.get(token) or self.token_bytes[token]
 
 
-def _byte_reader(inner: tokenizers.Tokenizer) -> Callable[[str], bytes]:
-    """How this vocabulary spells bytes."""
-    if inner.decoder is not None and b'"ByteLevel"' in inner.decoder.__getstate__():
-        # Printable Latin-1 stands for itself, and the other bytes follow from U+0100 in order.
-        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-        table = {0x100 + index: byte for index, byte in enumerate(hidden)}
-        return lambda token: token.translate(table).encode("latin-1", "replace")
+def _decode_each(inner: tokenizers.Tokenizer, size: int, after: list[int]) -> list[bytes]:
+    """Return what the library adds to a text for each token.
 
-    def read_sentencepiece(token: str) -> bytes:
-        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(match[1])
-        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    Each is decoded *after* some others, since many decoders drop the space that a text starts with.
+    """
+    start = inner.decode(after, skip_special_tokens=False)
+    is_byte_level = inner.decoder is not None and b'"ByteLevel"' in inner.decoder.__getstate__()
 
-    return read_sentencepiece
+    def decode(token: int) -> bytes:
+        text = inner.decode([*after, token], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" in text:  # The library can't give a part of a character.
+            piece = inner.id_to_token(token) or ""
+            if is_byte_level and _BYTE_ALPHABET.issuperset(piece):
+                return bytes(piece.translate(_UNPRINTABLE), "latin-1")
+            if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
+                return bytes.fromhex(match[1])
+        return bytes(text.removeprefix(start), "utf-8")
+
+    return [decode(token) for token in range(size)]
