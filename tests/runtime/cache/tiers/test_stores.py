@@ -2,10 +2,13 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import stat
 import time
+from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
@@ -230,6 +233,41 @@ async def test_a_drain_does_not_wait_for_a_dead_tier_past_its_timeout(valkey):
         valkey.process.send_signal(signal.SIGSTOP)
         with trio.fail_after(30):
             await runtime.drain(0.2)
+
+
+async def test_a_user_who_may_only_read_and_write_is_enough(valkey, caplog):
+    valkey.client.execute_command(
+        "ACL", "SETUSER", "narrow", "on", ">word", "~*", "+@read", "+@write"
+    )
+    url = f"redis://narrow:word@127.0.0.1:{valkey.port}"
+    assert await after_a_start(cache_url=url) == 0
+    assert await after_a_start(cache_url=url) == 8
+    assert complaints(caplog) == []
+
+
+@pytest.mark.parametrize("opening", [b"$400000000\r\n", b"+", b"*400000000\r\n"])
+async def test_an_answer_that_is_too_large_is_a_miss_and_is_not_read(opening, caplog, nursery):
+    most_sent = 0
+
+    async def answer(stream):
+        nonlocal most_sent
+        with suppress(trio.BrokenResourceError):
+            async for data in stream:
+                if b"GETRANGE" not in data:
+                    await stream.send_all(b":1\r\n" * len(re.findall(rb"\*\d+\r\n\$", data)))
+                    continue
+                await stream.send_all(opening)
+                piece = b"$1000\r\n" + bytes(1000) + b"\r\n" if b"*" in opening else bytes(1000)
+                for count in range(4000):
+                    await stream.send_all(piece * 100)
+                    most_sent = max(most_sent, count * 100_000)
+
+    [listener] = await nursery.start(partial(trio.serve_tcp, answer, 0, host="127.0.0.1"))
+    assert (
+        await after_a_start(cache_url=f"redis://127.0.0.1:{listener.socket.getsockname()[1]}") == 0
+    )
+    assert 0 < most_sent < 20_000_000
+    assert "larger than what was asked for" in caplog.text
 
 
 async def test_a_wrong_password_is_a_miss_and_stays_out_of_the_log(valkey, caplog):

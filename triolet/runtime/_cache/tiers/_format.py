@@ -32,6 +32,9 @@ class Format:
     def key(self, digest: bytes) -> str:
         return self.prefix + hashlib.sha256(_MAGIC + self.identity + digest).hexdigest()
 
+    def is_intact(self, key: str, value: bytes) -> bool:
+        return len(value) == self.value_bytes and value[:_HEADER_BYTES] == _header(key, value)
+
 
 def block_of(value: bytes | bytearray) -> memoryview:
     return memoryview(value)[_HEADER_BYTES:]
@@ -40,10 +43,6 @@ def block_of(value: bytes | bytearray) -> memoryview:
 def seal(key: str, value: bytearray) -> None:
     """Write the header, once the block is in place."""
     value[:_HEADER_BYTES] = _header(key, value)
-
-
-def is_intact(key: str, value: bytes) -> bool:
-    return value[:_HEADER_BYTES] == _header(key, value)
 
 
 def _header(key: str, value: bytes | bytearray) -> bytes:

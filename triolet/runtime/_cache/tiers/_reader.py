@@ -99,7 +99,7 @@ class Reader:
         for index, tier in enumerate(self._tiers):
             if gaps := [key for key in keys if key not in found]:
                 started = trio.current_time()
-                blocks = await tier.get(gaps, patience[tier])
+                blocks = await tier.get(self._form, gaps, patience[tier])
                 patience[tier] += len(blocks) * SECONDS_PER_BLOCK - (trio.current_time() - started)
                 found |= {key: (block, index) for key, block in blocks.items()}
         return [found[key] for key in itertools.takewhile(found.__contains__, keys)]

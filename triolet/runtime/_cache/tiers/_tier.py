@@ -13,7 +13,7 @@ import prometheus_client
 import trio
 
 from triolet.runtime._cache._trie import Backlog
-from triolet.runtime._cache.tiers._format import block_of, is_intact
+from triolet.runtime._cache.tiers._format import Format, block_of
 from triolet.runtime._cache.tiers._store import Store
 
 logger = logging.getLogger("triolet")
@@ -93,13 +93,14 @@ class Tier:
             self.counts["miss"].inc()
         return found == [True]
 
-    async def get(self, keys: Sequence[str], seconds: float) -> dict[str, memoryview]:
+    async def get(self, form: Format, keys: Sequence[str], seconds: float) -> dict[str, memoryview]:
         """The intact blocks among *keys*, or none if they take longer than *seconds*."""
 
         def fetch() -> tuple[int, dict[str, memoryview]]:
             answers = zip(keys, self.store.get(keys), strict=True)
             values = {key: value for key, value in answers if value is not None}
-            return len(values), {k: block_of(v) for k, v in values.items() if is_intact(k, v)}
+            intact = {k: block_of(v) for k, v in values.items() if form.is_intact(k, v)}
+            return len(values), intact
 
         if (result := await self._read(keys, fetch, seconds)) is None:
             return {}
