@@ -44,13 +44,13 @@ class FakeTokenizer:
     thinks = True
     adds_space = False
 
-    def encode(self, prompt, limit):
+    def encode(self, prompt, limit, allowance):
         if not isinstance(prompt, str):
             messages = spell_out_tools(prompt).messages
             prompt = (
                 "".join(f"<{each['role']}>{each['content']}" for each in messages) + "<assistant>"
             )
-        return list(prompt.encode())
+        return array("i", list(prompt.encode())) if len(prompt.encode()) <= limit else None
 
     def token_bytes(self, token):
         return b"" if token == END else bytes([token])
@@ -172,6 +172,7 @@ async def open_fake_runtime(
             budget=2**30,
             resident=0,
             headroom=0,
+            workspace=24 * 2**20,
             buffers=buffer_bytes,
             num_blocks=model.num_blocks,
             block_bytes=model.block_bytes,

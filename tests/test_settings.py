@@ -53,7 +53,10 @@ def test_a_bad_setting_is_named(name, value):
     ],
 )
 def test_a_bad_way_to_compute_is_refused_with_its_flag_and_value(name, value):
-    with pytest.raises(triolet.StartupError, match=rf"--{name} \({name}=\): {value!r} is not"):
+    with pytest.raises(
+        triolet.StartupError,
+        match=rf"--{name} \({name}=\): ({value!r} is not|it must be .*, not {value!r}$)",
+    ):
         RuntimeSettings(**{name: value})
 
 

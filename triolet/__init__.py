@@ -13,7 +13,7 @@ from triolet._errors import (
     TrioletError,
 )
 from triolet._open import open_runtime
-from triolet.runtime._budget._division import Reservation
+from triolet.runtime._budget._buffers import Reservation
 from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._options import Options
 from triolet.runtime._observe._statistics import Statistics, Usage

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from triolet._checks import check_integer
 from triolet._errors import StartupError
 from triolet._units import parse_seconds, parse_size
 
@@ -59,10 +60,8 @@ def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning
 
 def _integer(low: int, high: float = math.inf) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        if not (re.fullmatch(r"[0-9]+", str(value).strip()) and low <= int(str(value)) <= high):
-            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise ValueError(f"{value!r} is not a whole number {bounds}")
-        return int(str(value))
+        is_digits = re.fullmatch(r"[0-9]+", text := str(value).strip())
+        return check_integer("it", int(text) if is_digits else text, low, high)
 
     return parse
 

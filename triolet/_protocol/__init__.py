@@ -1,5 +1,6 @@
 """All that the runtime and the model know of each other: plain data, and a few interfaces."""
 
+from triolet._protocol._chores import UNLIMITED, Allowance
 from triolet._protocol._grammars import Constraint, Grammar
 from triolet._protocol._prompts import (
     THOUGHT_CLOSER,
@@ -26,6 +27,8 @@ __all__ = [
     "BLOCK_TOKENS",
     "THOUGHT_CLOSER",
     "THOUGHT_OPENER",
+    "UNLIMITED",
+    "Allowance",
     "BrokenModelError",
     "CallFormat",
     "Chat",

@@ -7,7 +7,9 @@ from typing import Any, Protocol, TypeAlias
 
 import attrs
 
+from triolet._protocol._chores import Allowance
 from triolet._protocol._grammars import Constraint, Grammar
+from triolet._protocol._steps import Ids
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -57,8 +59,8 @@ class Tokenizer(Protocol):
     def adds_space(self) -> bool:
         """Whether a message's first token has a space that is not part of its text."""
 
-    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
-        """Tokenize raw text or a chat. It may give up, with None, once it is over *limit* tokens.
+    def encode(self, prompt: str | Chat, limit: int, allowance: Allowance) -> Ids | None:
+        """Tokenize raw text or a chat. Return None as soon as it is known to be over *limit*.
 
         Raises:
             InvalidRequestError: If there is no chat template, or it refuses the messages.
@@ -71,7 +73,11 @@ class Tokenizer(Protocol):
         """Return the same as `token_bytes`, but with a control token spelled out."""
 
     def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
-        """Return a command and its input. It fails unless `compile` is safe to call."""
+        """Return a command and its input, to try the constraint in a process of its own.
+
+        If `compile` is safe to call, the command prints how many bytes it took. If not, it prints
+        nothing, or dies of a signal that its own work brought on. Any other end is a fault.
+        """
 
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:
         """Compile a grammar, slowly but without the GIL. A state takes up to about 1 kB."""

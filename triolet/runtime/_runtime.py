@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -13,7 +14,9 @@ import prometheus_client
 import trio
 
 from triolet import _request_ids
+from triolet._checks import check_timeout
 from triolet._errors import (
+    DeadlineError,
     GenerationError,
     OverloadedError,
     RuntimeClosedError,
@@ -23,7 +26,9 @@ from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet._system._memory import resident_bytes
-from triolet.runtime._budget._division import REQUEST_BYTES, BudgetDivision, Buffers, Reservation
+from triolet.runtime._budget._buffers import Account, Buffers, Reservation
+from triolet.runtime._budget._division import BudgetDivision
+from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._cache._pool import BlockPool
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._cache.tiers._tiers import Storage, Tiers
@@ -95,9 +100,10 @@ class Runtime:
         )
         self._engine = Engine(scheduler, worker)
         self._tokenizer = tokenizer
-        self._grammars = Grammars(tokenizer, self.reserve)
+        self._workspace = Workspace(division.workspace)
+        self._grammars = Grammars(tokenizer, self._workspace)
         self._prompts = PromptReader(
-            tokenizer, defaults, max_context, model.num_blocks * BLOCK_TOKENS
+            tokenizer, defaults, max_context, model.num_blocks * BLOCK_TOKENS, self._workspace
         )
         self._settings = settings
         self._division = division
@@ -137,7 +143,8 @@ class Runtime:
 
         Raises:
             InvalidRequestError: On entry; `RequestTooLargeError` if the prompt could never fit.
-            OverloadedError: On entry, if the queue is full.
+            OverloadedError: On entry, if the queue or the buffers are full. Later, only if its
+                grammar needs memory that is all held by requests that wait for more.
             RuntimeClosedError: On entry or later.
             DeadlineError, StalledError, GenerationError: When the runtime ends the request, it
                 cancels the code inside the ``async with``, which then raises the cause.
@@ -149,10 +156,10 @@ class Runtime:
             request = Request(
                 self._engine, self._tiers, self._tokenizer, self._grammars, stream_options, entry
             )
-            with self._admit(request) as reservation, request.scope():
+            with self._admit(request) as account, request.scope():
                 await trio.lowlevel.checkpoint()
-                start = await self._prompts.read(prompt, values, reservation)
-                async with request.open(start, self.limits.max_context) as stream:
+                start = await self._prompts.read(prompt, values, account)
+                async with request.open(start, self.limits.max_context, account) as stream:
                     yield stream
 
     async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
@@ -169,17 +176,20 @@ class Runtime:
         for name in values.keys() & attrs.fields_dict(StreamOptions):
             raise TypeError(f"{name} belongs to one stream; pass it to stream(), not to prepare()")
         self._check_accepting()
-        with self.reserve(REQUEST_BYTES) as reservation:
-            start = await self._prompts.read(prompt, values, reservation)
-        with self._grammars.open(start._options.constraint) as grammar:
-            await grammar.compile(())
+        with self._buffers.open_account() as account, self._deadline(math.inf):
+            start = await self._prompts.read(prompt, values, account)
+            if constraint := start._options.constraint:
+                with (await self._grammars.accept(constraint, account)).open_slot() as slot:
+                    await slot.compile(())
         return start
 
     async def tokenize(
         self, prompt: str | Sequence[Message], **options: Unpack[Options]
     ) -> list[int]:
         """The tokens that `stream` would start from. They may be more than the context holds."""
-        return await self._prompts.tokenize(prompt, given(options))
+        values = given(options)
+        with self._deadline(check_timeout("timeout", values.get("timeout", math.inf))):
+            return await self._prompts.tokenize(prompt, values)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, with control tokens spelled out."""
@@ -211,7 +221,7 @@ class Runtime:
             memory=MemoryStatistics(
                 budget_bytes=self._division.budget,
                 cached_bytes=blocks.cached * self._division.block_bytes,
-                reserved_bytes=self._buffers.used,
+                reserved_bytes=self._buffers.used + self._workspace.used,
                 rss_bytes=resident_bytes(),
             ),
             tokens=self._engine.scheduler.token_statistics(),
@@ -301,7 +311,7 @@ class Runtime:
                     nursery.cancel_scope.cancel()
 
     @contextmanager
-    def _admit(self, request: Request) -> Iterator[Reservation]:
+    def _admit(self, request: Request) -> Iterator[Account]:
         self._check_accepting()
         limit = self.limits.max_requests
         # A paused request takes no place in the queue: a stalled reader must block nobody.
@@ -310,13 +320,22 @@ class Runtime:
                 f"the queue is full, with {limit} requests running or waiting; retry shortly, or "
                 "raise --max-waiting (max_waiting= in Python)"
             )
-        with self._buffers.reserve(REQUEST_BYTES) as reservation:
+        with self._buffers.open_account() as account:
             self._requests.add(request)
             try:
-                yield reservation
+                yield account
             finally:
                 self._requests.remove(request)
                 self._request_ended.set()
+
+    @contextmanager
+    def _deadline(self, timeout: float) -> Iterator[None]:
+        """Limit the time of a call that only prepares a prompt."""
+        timeout = min(timeout, self._settings.request_timeout)
+        with trio.move_on_after(timeout) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise DeadlineError(f"the prompt was not ready after {timeout:g} s")
 
     def _count_open(self) -> Counter[str]:
         return Counter(request.state for request in self._requests)

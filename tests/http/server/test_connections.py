@@ -2,7 +2,9 @@
 
 import logging
 import socket
+from collections import Counter
 
+import attrs
 import hypercorn.config
 import hypercorn.trio
 import pytest
@@ -10,7 +12,7 @@ import trio
 
 import triolet.http
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
-from tests.http.clients import ENDLESS, Site, encode, eventually, open_fake_site
+from tests.http.clients import ENDLESS, Client, Site, encode, eventually, open_fake_site
 from triolet.http._dialects import openai
 from triolet.http._routes import _generation
 from triolet.http._server import _connection, _exchange
@@ -279,3 +281,54 @@ async def test_connections_beyond_the_limit_are_told_so():
             assert (refused.status, refused.error["code"]) == (503, "too_many_connections")
         await site.wait_until_empty()
         assert (await site.ask("GET", "/health")).status == 200
+
+
+async def test_in_a_burst_as_many_are_served_as_fit_and_health_checks_pass():
+    request, statuses = completion(SHORT, connection="close"), Counter()
+
+    async def read(sock):
+        async with trio.SocketStream(trio.socket.from_stdlib_socket(sock)) as stream:
+            statuses[(await Client(stream).read()).status] += 1
+
+    async with open_fake_site(buffer_bytes=8 * 2**20, max_connections=1000) as site:
+        burst = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(300)]
+        assert (await site.ask("GET", "/health")).json == {"status": "ok"}
+        for sock in burst:
+            sock.sendall(request)
+        async with trio.open_nursery() as nursery:
+            for sock in burst:
+                nursery.start_soon(read, sock)
+        assert statuses[200] >= 60
+        assert statuses.keys() <= {200, 429, 503}
+        await site.wait_until_empty()
+
+
+async def test_a_health_check_passes_requests_that_arrived_just_before_it():
+    async with open_fake_site(max_connections=1000) as site:
+        burst = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(300)]
+        for sock in burst:
+            sock.sendall(completion(SHORT))
+        assert (await site.ask("GET", "/health")).status == 200
+        assert sum(attrs.astuple(site.requests)) < 150
+        for sock in burst:
+            sock.close()
+
+
+async def test_leaving_stops_tokenizing(any_site, monkeypatch):
+    def endless(self, prompt, limit, allowance):
+        while True:
+            allowance.reserve(0 if allowance.granted > 2**20 else 2**20)
+            allowance.pause()
+
+    monkeypatch.setattr("tests.fakes.FakeTokenizer.encode", endless)
+    async with any_site.connect(encode("POST", "/tokenize", {"prompt": "Hi"})):
+        await eventually(lambda: any_site.runtime.statistics().memory.reserved_bytes > 2**20)
+    await any_site.wait_until_empty()
+
+
+async def test_a_response_of_text_that_could_never_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("tests.fakes.FakeTokenizer.spell", lambda self, token: b"\n" * 100)
+    async with open_fake_site(buffer_bytes=2**24) as site:
+        assert (await site.ask("POST", "/detokenize", {"tokens": [1] * 100})).status == 200
+        response = await site.ask("POST", "/detokenize", {"tokens": [1] * 20_000})
+        assert (response.status, response.error["param"]) == (400, "tokens")

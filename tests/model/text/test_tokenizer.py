@@ -33,7 +33,7 @@ def test_every_token_has_the_text_that_the_library_gives_it(ours, reference):
 def test_a_chat_is_tokenized_as_transformers_does(ours, reference, text):
     messages = [{"role": "user", "content": text}]
     expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ours.encode(Chat(messages=messages), 8192) == expected
+    assert ours.encode(Chat(messages=messages), 8192).tolist() == expected
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_", "start|>", "<", " a\n", "{{ 1 }}", "é"])))
@@ -70,7 +70,7 @@ def sentencepiece_folder(folder, template):
 
 def test_sentencepiece_spaces_bytes_and_start_tokens(tmp_path):
     ours = sentencepiece_folder(tmp_path, "{{ bos_token }}{{ messages[0].content }}")
-    assert ours.encode("Hi", 99) == [1, 7]
+    assert ours.encode("Hi", 99).tolist() == [1, 7]
     for text in ("Hi Hi é", "Hi</s> Hi é"):
         tokens = ours.encode(Chat(messages=[{"role": "user", "content": text}]), 99)
         assert (tokens.count(1), tokens.count(2)) == (1, 0)

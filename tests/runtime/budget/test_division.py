@@ -16,5 +16,6 @@ def test_the_parts_never_add_up_to_more_than_the_budget(budget, block_bytes, max
         max_requests=max_requests,
     )
     pool = parts.num_blocks * (block_bytes + NODE_BYTES)
-    assert 0 <= budget - (parts.resident + parts.headroom + parts.buffers + pool) < 2 * block_bytes
+    others = parts.resident + parts.headroom + parts.workspace + parts.buffers
+    assert 0 <= budget - (others + pool) < 2 * block_bytes
     assert parts.num_blocks >= 16

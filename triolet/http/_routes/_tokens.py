@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import trio
 from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
 from triolet import InvalidRequestError, Runtime
+from triolet._checks import check_list
+from triolet.http import _json
 from triolet.http._dialects import anthropic, openai
 from triolet.http._dialects.fields import refuse, switch
 from triolet.http._server._exchange import current_exchange, json_response
+
+TOKEN_BYTES = (
+    24  # For an id in a response: its digits, in the copies made on the way to the socket.
+)
+CHARACTER_BYTES = 6  # For a character of JSON that is in a response twice, in those same copies.
+SLICE_TOKENS = 4096
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
@@ -25,18 +34,23 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
             adds_special = switch(
                 body, "add_special_tokens", switch(body, "add_special", "prompt" in body)
             )
-            tokens = await runtime.tokenize(text)
-            if not adds_special:
-                tokens = _without(await runtime.tokenize(""), tokens)
+            wrapping = [] if adds_special else await runtime.tokenize("")
+            tokens = _without(wrapping, await runtime.tokenize(text, timeout=body.get("timeout")))
         else:
             raise InvalidRequestError("send a prompt, as a string, or messages", "prompt")
+        current_exchange().expect_response(TOKEN_BYTES * len(tokens), "prompt")
         limit = runtime.limits.max_context
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
     @app.post("/detokenize")
     async def detokenize() -> TrioResponse:
         body = await current_exchange().read_json(runtime)
-        text = runtime.detokenize(body.get("tokens"))  # type: ignore[arg-type]
+        tokens, length = check_list("tokens", body.get("tokens")), 0
+        for start in range(0, len(tokens), SLICE_TOKENS):  # A token can be a hundred characters.
+            length += len(_json.dump(runtime.detokenize(tokens[start : start + SLICE_TOKENS])))
+            current_exchange().expect_response(CHARACTER_BYTES * length, "tokens")
+            await trio.lowlevel.checkpoint()
+        text = runtime.detokenize(tokens)
         return json_response({"prompt": text, "content": text})
 
     @app.post("/v1/messages/count_tokens")

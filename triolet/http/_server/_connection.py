@@ -15,7 +15,7 @@ import math
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import cast
@@ -45,6 +45,10 @@ MAX_HEADERS = 200
 RECEIVE_BYTES = 16 * 1024
 SEND_BUFFER_BYTES = 32 * 1024  # Left to itself, the kernel buffers megabytes for a stalled client.
 
+# How many requests may begin in one round of the event loop. In a burst the rest wait outside it,
+# so that rounds stay short, replies keep flowing, and a health check, which never waits, is quick.
+TURNSTILE_WIDTH = 4
+
 _PROTOCOL_ERRORS = {
     431: f"the request has more than {MAX_HEADERS} headers or {MAX_HEADER_BYTES} bytes of them",
     505: "this server speaks HTTP/1.1; put a proxy in front for HTTP/2",
@@ -59,6 +63,7 @@ class Site:
     config: Config
     context: WorkerContext
     stall_timeout: float
+    turnstile: trio.Semaphore = attrs.field(factory=lambda: trio.Semaphore(TURNSTILE_WIDTH))
 
 
 class Connection:
@@ -125,6 +130,9 @@ class Connection:
             if data == b"":
                 return
             if data is not None:
+                if self.is_idle and not (self._parser.num_buffered or is_health_check(data)):
+                    async with self._site.turnstile:
+                        pass
                 self._parser.receive_data(data)
             elif trio.current_time() >= self._idle_deadline:
                 if self._parser.num_buffered:
@@ -236,12 +244,20 @@ class _Protocol(H11Protocol):
         await self.send(RawData(raw_response(Problem(status_code, "bad_http", message))))
 
 
+def is_health_check(first_bytes: bytes) -> bool:
+    return first_bytes.startswith((b"GET /health ", b"GET /health?"))
+
+
 def raw_response(problem: Problem) -> bytes:
-    """An answer for a connection that has no usable request."""
-    body = _json.dump(problem.to_json())
+    """Make the answer for a connection that has no usable request."""
+    return raw_json(problem.status, problem.to_json(), problem.headers)
+
+
+def raw_json(status: int, value: object, more_headers: Mapping[str, str]) -> bytes:
+    body = _json.dump(value)
     headers = {"content-type": "application/json", "content-length": str(len(body))}
-    headers |= {"connection": "close", **problem.headers}
-    lines = [f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}"]
+    headers |= {"connection": "close", **more_headers}
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     return "\r\n".join([*lines, "", ""]).encode() + body
 

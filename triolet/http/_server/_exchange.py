@@ -73,7 +73,7 @@ class Exchange(TrioASGIHTTPConnection):
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         self._receive, self._send = receive, send
         self._cancel_scope = trio.CancelScope()
-        self._body_ended = trio.Event()
+        self._body_ended, self._done_reading = trio.Event(), trio.Event()
         self._headers = Headers()
         self.started = False
         self.cuts_stalls = CUTS_STALLS in self.scope.get("state", {})
@@ -88,9 +88,10 @@ class Exchange(TrioASGIHTTPConnection):
         with unwrap_lone_exception(), self._cancel_scope, ExitStack() as self._held:
             cast(dict[str, Any], scope)[_SCOPE_KEY] = self
             self._held.callback(cast(dict[str, Any], scope).pop, _SCOPE_KEY)
-            response = cast(TrioResponse, await self.app.handle_request(request))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch)
+                response = cast(TrioResponse, await self.app.handle_request(request))
+                self._done_reading.set()
                 await self._respond(response)
                 nursery.cancel_scope.cancel()
 
@@ -101,7 +102,10 @@ class Exchange(TrioASGIHTTPConnection):
         too_large = f"the body is larger than the limit of {format_size(most)}"
         if self._content_length > most:
             raise Refusal(413, "body_too_large", too_large)
-        reservation = self._held.enter_context(runtime.reserve(0))
+        reservation = self._reservation = self._held.enter_context(
+            # All at once, or many large bodies could each get a part and then all be refused.
+            runtime.reserve(BODY_COPIES * self._content_length)
+        )
         parts, deadline = bytearray(), trio.current_time() + BODY_SECONDS
         while not self._body_ended.is_set():
             with trio.move_on_at(min(deadline, trio.current_time() + BODY_PAUSE_SECONDS)) as wait:
@@ -113,15 +117,20 @@ class Exchange(TrioASGIHTTPConnection):
                 raise Refusal(408, "body_timeout", message)
             if len(parts) > most:
                 raise Refusal(413, "body_too_large", too_large)
-            reservation.resize(BODY_COPIES * len(parts))
+            reservation.resize(BODY_COPIES * max(len(parts), self._content_length))
+        self._done_reading.set()
         body = _json.to_utf8(bytes(parts))
         del parts
         weight = await _json.weigh(body, _json.MAX_WEIGHT + limits.max_context)
-        reservation.check_possible(
-            size := BODY_COPIES * len(body) + _json.WEIGHT_BYTES * weight, None
-        )
-        reservation.resize(size)
+        self._body_bytes = BODY_COPIES * len(body) + _json.WEIGHT_BYTES * weight
+        reservation.check_possible(self._body_bytes, None)
+        reservation.resize(self._body_bytes)
         return _json.parse_object(body)
+
+    def expect_response(self, size: int, param: str) -> None:
+        """Count *size* bytes for a response that is built whole, beside the body that was read."""
+        self._reservation.check_possible(self._body_bytes + size, param)
+        self._reservation.resize(self._body_bytes + size)
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True
@@ -170,6 +179,7 @@ class Exchange(TrioASGIHTTPConnection):
 
     async def _watch(self) -> None:
         """Discard what is left of the body, and cancel the exchange on a disconnect."""
+        await self._done_reading.wait()
         while True:
             await self._next_part()
 

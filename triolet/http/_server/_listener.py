@@ -6,7 +6,8 @@ import errno
 import logging
 import os
 import socket
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
 import trio
@@ -17,7 +18,16 @@ from hypercorn.trio.worker_context import WorkerContext
 from triolet import OverloadedError, StartupError
 from triolet._system._process import raise_descriptor_limit
 from triolet.http._problems import Problem
-from triolet.http._server._connection import Connection, Site, linger, raw_response
+from triolet.http._server._connection import (
+    RECEIVE_BYTES,
+    Connection,
+    Site,
+    is_health_check,
+    linger,
+    raw_json,
+    raw_response,
+    receive,
+)
 from triolet.http._server._gate import Gate
 
 logger = logging.getLogger("triolet.http")
@@ -25,8 +35,10 @@ logger = logging.getLogger("triolet.http")
 BACKLOG = 4096
 CONNECTION_BYTES = 48 * 1024  # Its tasks, parser and buffers, and Quart's objects for a request.
 HEADER_COPIES = 4
-MAX_REFUSING = 128  # Refused connections that are kept open until they have read why.
-SPARE_DESCRIPTORS = MAX_REFUSING + 64
+CONNECTIONS_SHARE = 3 / 8  # Of the request buffers. The rest is for what their requests need.
+MAX_REFUSING = 1024  # Refused connections that are kept open until they have read why.
+GLANCE_SECONDS = 0.2  # How long one of those may take to show that it is a health check.
+SPARE_DESCRIPTORS = 64
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -56,7 +68,10 @@ class Listener:
         config.max_app_queue_size = 2
         self._gate = gate
         self._site = Site(ASGIWrapper(gate), config, WorkerContext(None), stall_timeout)
-        self._max_connections = min(max_connections, raise_descriptor_limit() - SPARE_DESCRIPTORS)
+        num_descriptors = raise_descriptor_limit() - SPARE_DESCRIPTORS
+        self._max_refusing = min(MAX_REFUSING, num_descriptors // 8)
+        self._max_connections = min(max_connections, num_descriptors - self._max_refusing)
+        self._held_bytes = 0  # By all connections.
         self._connections: set[Connection] = set()
         self._num_refusing = 0
 
@@ -77,7 +92,7 @@ class Listener:
 
     async def _accept(self, listening: socket.socket, nursery: trio.Nursery) -> None:
         try:
-            for _ in range(32):
+            for _ in range(256):
                 sock, _ = listening.accept()
                 sock.setblocking(False)
                 nursery.start_soon(self._serve, sock)
@@ -89,23 +104,15 @@ class Listener:
 
     async def _serve(self, sock: socket.socket) -> None:
         with sock, ExitStack() as held:
-            reservation = None
             try:
-                if len(self._connections) >= self._max_connections:
-                    raise OverloadedError(
-                        f"the server has its limit of {self._max_connections} open connections; "
-                        "retry shortly, or raise --max-waiting"
-                    )
-                if self._gate.runtime is not None:
-                    reservation = held.enter_context(self._gate.runtime.reserve(CONNECTION_BYTES))
+                resize = held.enter_context(self._admit())
             except OverloadedError as error:
                 await self._refuse(sock, Problem(503, "too_many_connections", str(error)))
                 return
 
             def may_hold(size: int) -> bool:
                 with suppress(OverloadedError):
-                    if reservation is not None:
-                        reservation.resize(CONNECTION_BYTES + HEADER_COPIES * max(0, size - 4096))
+                    resize(CONNECTION_BYTES + HEADER_COPIES * max(0, size - 4096))
                     return True
                 return False
 
@@ -114,12 +121,59 @@ class Listener:
             held.callback(self._connections.remove, connection)
             await connection.serve(may_hold)
 
-    async def _refuse(self, sock: socket.socket, problem: Problem) -> None:
-        with suppress(OSError):
-            sock.send(raw_response(problem))
-        if self._num_refusing < MAX_REFUSING:
-            self._num_refusing += 1
+    @contextmanager
+    def _admit(self) -> Iterator[Callable[[int], None]]:
+        """Reserve a connection's memory, and give a function that resizes the reservation."""
+        if len(self._connections) >= self._max_connections:
+            raise OverloadedError(
+                f"the server has its limit of {self._max_connections} open connections; "
+                "retry shortly, or raise --max-waiting"
+            )
+        if (runtime := self._gate.runtime) is None:
+            yield lambda size: None
+            return
+        most, own_bytes = CONNECTIONS_SHARE * runtime.limits.buffer_bytes, 0
+
+        def resize(size: int) -> None:
+            nonlocal own_bytes
+            if size > own_bytes and self._held_bytes + size - own_bytes > most:
+                raise OverloadedError(
+                    "open connections have all the memory that they may take; retry shortly, or "
+                    "raise --memory-budget"
+                )
+            reservation.resize(size)
+            self._held_bytes += size - own_bytes
+            own_bytes = size
+
+        with runtime.reserve(0) as reservation:
+            resize(CONNECTION_BYTES)
             try:
-                await linger(sock)
+                yield resize
             finally:
-                self._num_refusing -= 1
+                resize(0)
+
+    async def _refuse(self, sock: socket.socket, problem: Problem) -> None:
+        """A full server is still a healthy one, so a health check gets its usual answer."""
+        may_wait = self._num_refusing < self._max_refusing
+        self._num_refusing += may_wait
+        try:
+            is_checking = await _is_health_check(sock, GLANCE_SECONDS if may_wait else 0)
+            if is_checking and self._gate.runtime is not None and self._gate.runtime.accepting:
+                answer = raw_json(200, {"status": "ok"}, {})
+            else:
+                answer = raw_response(problem)
+            with suppress(OSError):
+                sock.send(answer)
+            if may_wait:
+                await linger(sock)
+        finally:
+            self._num_refusing -= may_wait
+
+
+async def _is_health_check(sock: socket.socket, seconds: float) -> bool:
+    """Read what has arrived, or else what arrives in that time."""
+    with suppress(OSError):
+        return is_health_check(sock.recv(RECEIVE_BYTES))
+    with trio.move_on_after(seconds):
+        return is_health_check(await receive(sock))
+    return False

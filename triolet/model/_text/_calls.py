@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -107,26 +108,26 @@ def _one_call_a_turn(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]
 def spell_out_tools(chat: Chat) -> Chat:
     """Put tools, calls and results into the text of ordinary messages, in Hermes's format."""
     messages: list[Message] = []
-    follows_result = False
-    for message in chat.messages:
-        content = message["content"]
-        if message["role"] == "tool":
-            earlier = messages.pop()["content"] + "\n" if follows_result else ""
-            result = f"{earlier}<tool_response>\n{content}\n</tool_response>"
-            messages.append({"role": "user", "content": result})
-        elif calls := message.get("tool_calls"):
-            written = HERMES.between.join(_dump(call["function"]) for call in calls)
-            content = f"{content}\n{HERMES.before}{written}{HERMES.after}".lstrip()
-            messages.append({"role": "assistant", "content": content})
+    for is_result, run in itertools.groupby(chat.messages, lambda each: each["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            messages.append({"role": "user", "content": "\n".join(results)})
         else:
-            messages.append(message)
-        follows_result = message["role"] == "tool"
+            messages += map(_with_calls_spelled_out, run)
     if chat.tools:
         text = _INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in chat.tools))
         if messages[0]["role"] == "system":
             text = f"{messages.pop(0)['content']}\n\n{text}"
         messages.insert(0, {"role": "system", "content": text})
     return attrs.evolve(chat, messages=messages, tools=())
+
+
+def _with_calls_spelled_out(message: Message) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    written = HERMES.between.join(_dump(call["function"]) for call in calls)
+    content = f"{message['content']}\n{HERMES.before}{written}{HERMES.after}".lstrip()
+    return {"role": "assistant", "content": content}
 
 
 def _dump(value: Any) -> str:

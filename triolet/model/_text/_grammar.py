@@ -28,7 +28,7 @@ _ANY = r"/(?s:.*)/"
 
 @attrs.frozen
 class _Vocabulary:
-    """What `llguidance.TokenizerWrapper` reads."""
+    """Has the attributes that `llguidance.TokenizerWrapper` reads."""
 
     tokens: list[bytes]
     eos_token_id: int
@@ -39,6 +39,8 @@ class _Vocabulary:
 
 
 class GrammarCompiler:
+    """Holds the library's index of one vocabulary, and compiles constraints against it."""
+
     def __init__(
         self,
         token_bytes: Sequence[bytes],
@@ -72,6 +74,8 @@ class GrammarCompiler:
 
 @attrs.frozen
 class Matcher:
+    """The `Grammar` of one reply."""
+
     _inner: llguidance.LLMatcher
 
     @property

@@ -1,14 +1,14 @@
 """A program that compiles the grammar on its standard input, within limits on memory and time.
 
-Some small grammars make the compiler overflow its stack or take gigabytes, and a thread can be
-neither limited nor stopped. So each new one is first tried here, where that only ends this process.
-It is run as a file, and imports nothing of Triolet's, so that it starts quickly.
+It prints how many bytes that took, or nothing if Python ran out of memory. It is run as a file, and
+imports nothing of Triolet's, so that it starts quickly.
 """
 
 import json
 import resource
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 CPU_SECONDS = 5
@@ -16,6 +16,8 @@ STACK_BYTES = 2**20  # Well below that of the threads that will use the grammar.
 
 
 class _Bytes:
+    """A vocabulary with a token for each byte."""
+
     tokens = [*(bytes([byte]) for byte in range(255)), b"\xff<end>"]  # noqa: RUF012
     eos_token_id, bos_token_id = 255, None
 
@@ -33,16 +35,26 @@ def main() -> None:
 
     def compile_grammar() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-        with suppress(OSError), open("/proc/self/statm") as sizes:  # Linux only.
-            most = int(sizes.read().split()[5]) * resource.getpagesize() + job["max_bytes"]
+        # The soft limit's signal can be told from a kill that comes from outside.
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))
+        if before := _memory():
+            most = before["VmData"] + job["max_bytes"]
             resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-        llguidance.LLMatcher(
-            vocabulary, job["source"], log_level=0, limits=limits
-        ).compute_bitmask()
+        matcher = llguidance.LLMatcher(vocabulary, job["source"], log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        print(_memory()["VmHWM"] - before["VmRSS"] if before else job["max_bytes"])
 
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=compile_grammar).start()
+    with ThreadPoolExecutor(1) as thread, suppress(MemoryError):
+        thread.submit(compile_grammar).result()  # Any other error ends the program with status 1.
+
+
+def _memory() -> dict[str, int]:
+    """Return the sizes that Linux reports, in bytes. Other systems have none."""
+    with suppress(OSError), open("/proc/self/status") as status:
+        lines = (line.split() for line in status if line.startswith("Vm"))
+        return {name.rstrip(":"): 1024 * int(size) for name, size, _ in lines}
+    return {}
 
 
 if __name__ == "__main__":

@@ -1,42 +1,29 @@
-"""A checkpoint's chat template, run in Jinja's sandbox."""
+"""A checkpoint's chat template, and how a chat is fitted to what it accepts."""
 
 from __future__ import annotations
 
-import datetime
 import itertools
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
 
 import attrs
 import jinja2
 import jinja2.ext
 import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import Chat, Message
+from triolet._errors import InvalidRequestError, RequestTooLargeError, StartupError
+from triolet._protocol import UNLIMITED, Allowance, Chat, Message
 from triolet.model._text._calls import HERMES, PROBE, find_format, fit_calls, spell_out_tools
+from triolet.model._text._sandbox import compile_template, render
 
 _END = "\ud801"  # A surrogate, which is in no valid text.
 
 
 class ChatTemplate:
+    """Learns at start-up how a template treats tools and system messages, by probing it."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        # The dialect that templates on the hub are written for.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            special_tokens,
-            raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.datetime.now().strftime(pattern),
-        )
         try:
-            self._template = environment.from_string(source)
+            self._template = compile_template(source, special_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template has an error in line {error.lineno}: {error.message}"
@@ -51,22 +38,25 @@ class ChatTemplate:
         )
         self.thinks = "</think>" in source
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, allowance: Allowance = UNLIMITED) -> str:
         chat = fit_calls(chat, self.call_format) if self._has_tools else spell_out_tools(chat)
         try:
-            return self._render_fitted(chat)
+            return self._render_fitted(chat, allowance)
+        except RequestTooLargeError:
+            raise
         except InvalidRequestError:  # Many insist that roles alternate.
-            return self._render_fitted(_with_runs_joined(chat))
+            return self._render_fitted(_with_runs_joined(chat), allowance)
 
-    def _render_fitted(self, chat: Chat) -> str:
+    def _render_fitted(self, chat: Chat, allowance: Allowance) -> str:
         ends_with_user = chat.messages[-1]["role"] == "user"
         if not (self._has_system if ends_with_user else self._has_system_always):
             chat = _without_system(chat)
         if not chat.continues:
-            return self._render(chat)
+            return self._render(chat, allowance)
         *earlier, last = chat.messages
         last = {**last, "content": last["content"] + _END}
-        text, found, _ = self._render(attrs.evolve(chat, messages=[*earlier, last])).partition(_END)
+        rendered = self._render(attrs.evolve(chat, messages=[*earlier, last]), allowance)
+        text, found, _ = rendered.partition(_END)
         if not found:
             raise InvalidRequestError("the chat template drops the message to continue", "messages")
         return text
@@ -78,7 +68,7 @@ class ChatTemplate:
         except InvalidRequestError:
             return False
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, allowance: Allowance = UNLIMITED) -> str:
         variables = {
             **chat.variables,
             "messages": chat.messages,
@@ -86,20 +76,12 @@ class ChatTemplate:
             "add_generation_prompt": not chat.continues,
         }
         try:
-            return self._template.render(variables)
+            return render(self._template, variables, allowance)
+        except RequestTooLargeError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             message = f"the model's chat template refused the messages: {error}"
             raise InvalidRequestError(message, "messages") from None
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """``{% generation %}`` tells training which text is the model's. Here it does nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _with_runs_joined(chat: Chat) -> Chat:
@@ -121,11 +103,3 @@ def _without_system(chat: Chat) -> Chat:
         return chat
     joined = {**rest[0], "content": f"{first['content']}\n\n{rest[0]['content']}"}
     return attrs.evolve(chat, messages=[joined, *rest[1:]])
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.

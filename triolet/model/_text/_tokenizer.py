@@ -2,74 +2,29 @@
 
 from __future__ import annotations
 
-import re
-import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import itertools
+from array import array
+from collections.abc import Iterable, Sequence
 
 import attrs
 import tokenizers
 
 from triolet._errors import InvalidRequestError
-from triolet._protocol import THOUGHT_CLOSER, Chat, Constraint, Grammar
+from triolet._protocol import THOUGHT_CLOSER, UNLIMITED, Allowance, Chat, Constraint, Grammar, Ids
+from triolet.model._text._builder import CHARACTER_BYTES
 from triolet.model._text._calls import HERMES
+from triolet.model._text._controls import ControlGuard
 from triolet.model._text._grammar import GrammarCompiler
 from triolet.model._text._template import ChatTemplate
 from triolet.model._text._vocabulary import Vocabulary
+from triolet.model._text._windows import WindowedEncoder
 
-# Tokenizing takes some hundred bytes for each token, so long text is first counted in slices.
-SLICE_CHARACTERS = 16_384
-# A surrogate is in no valid text, so it can mark the places where a user spelled a control token.
-_MARK = "\ud800"
-
-
-class _ControlGuard:
-    """Keeps a control token that a user has spelled out from becoming one.
-
-    The user's spellings are marked before the template runs. Afterwards the template's own get
-    secret aliases, and the text goes through a twin of the tokenizer that knows only those.
-    """
-
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
-        self._inner = inner
-        self._twin = tokenizers.Tokenizer(inner.model)
-        for stage in ("normalizer", "pre_tokenizer"):
-            if getattr(inner, stage) is not None:
-                setattr(self._twin, stage, getattr(inner, stage))
-        added, secret = inner.get_added_tokens_decoder(), secrets.token_hex(8)
-        self._aliases = {
-            token.content: f"<{secret}{index}>" for index, token in added.items() if token.special
-        }
-        twins = {
-            index: tokenizers.AddedToken(
-                self._aliases.get(token.content, token.content),
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for index, token in added.items()
-        }
-        self._twin.add_tokens(list(twins.values()))
-        self._ids = {self._twin.token_to_id(each.content): index for index, each in twins.items()}
-        self._spelling = re.compile(_any_of(self._aliases))
-        self._start = re.compile(f"(?={self._spelling.pattern})(.)", re.DOTALL)
-
-    def mark(self, value: Any) -> Any:
-        """Mark the spellings in every string of a JSON value."""
-        if isinstance(value, str) and self._spelling.search(value):
-            return self._start.sub(rf"\1{_MARK}", value)
-        if isinstance(value, Mapping):
-            return {self.mark(key): self.mark(each) for key, each in value.items()}
-        return list(map(self.mark, value)) if isinstance(value, list | tuple) else value
-
-    def encode(self, text: str) -> list[int]:
-        if _MARK not in text:
-            return _encode(self._inner, text)
-        text = self._spelling.sub(lambda match: self._aliases[match[0]], text).replace(_MARK, "")
-        return [self._ids.get(token, token) for token in _encode(self._twin, text)]
+TEMPLATE_COPIES = 2  # Of its input that a template may hold, as it trims, splits and adds strings.
 
 
 class Tokenizer:
+    """Puts the library's tokenizer, the chat template and the grammar compiler together."""
+
     def __init__(
         self,
         inner: tokenizers.Tokenizer,
@@ -85,9 +40,14 @@ class Tokenizer:
         )
         self._inner = inner
         self._template = template
-        self._controls = _ControlGuard(inner)
+        self._controls = ControlGuard(inner)
         self._vocabulary = Vocabulary(inner, vocab_size)
-        self._longest, self.adds_space = self._vocabulary.longest, self._vocabulary.adds_space
+        self.adds_space = self._vocabulary.adds_space
+        # The start and end tokens that the tokenizer puts around any text.
+        sample = inner.encode("a")
+        own = [index for index, source in enumerate(sample.sequence_ids) if source is not None]
+        self._before = sample.ids[: min(own, default=len(sample))]
+        self._after = sample.ids[max(own, default=len(sample)) + 1 :]
         self._compiler = GrammarCompiler(self._vocabulary.token_bytes, end_tokens, self.call_format)
 
     def token_bytes(self, token: int) -> bytes:
@@ -102,57 +62,55 @@ class Tokenizer:
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:
         return self._compiler.compile(constraint, max_states)
 
-    def encode(self, prompt: str | Chat, limit: int) -> Sequence[int] | None:
+    def encode(
+        self, prompt: str | Chat, limit: int, allowance: Allowance = UNLIMITED
+    ) -> Ids | None:
         if isinstance(prompt, str):
-            if self._is_over(prompt, limit):
+            if len(prompt) > limit * self._vocabulary.longest:
                 return None
-            return self._known(_encode(self._inner, prompt, add_special_tokens=True), "prompt")
+            body = WindowedEncoder(self._inner, prompt, "prompt", allowance)
+            runs = itertools.chain([self._before], body, [self._after])
+            return self._collect(runs, limit, "prompt", allowance)
         if self._template is None:
             raise InvalidRequestError(
                 "this model has no chat template; send a plain prompt, use an instruct model, "
                 "or pass --chat-template",
                 "messages",
             )
-        fields = attrs.asdict(prompt, recurse=False)
-        if _count_characters(fields) > limit * self._longest:
+        fields = self._controls.mark(attrs.asdict(prompt, recurse=False), allowance)
+        if (length := _count_characters(fields, allowance)) > limit * self._vocabulary.longest:
             return None
-        text = self._template.render(Chat(**self._controls.mark(fields)))
-        if self._is_over(text.replace(_MARK, ""), limit):
-            return None
-        return self._known(self._controls.encode(text), "messages")
+        allowance.reserve(TEMPLATE_COPIES * CHARACTER_BYTES * length)
+        text = self._template.render(Chat(**fields), allowance)
+        return self._collect(self._encode_chat(text, allowance), limit, "messages", allowance)
 
-    def _is_over(self, text: str, limit: int) -> bool:
-        if len(text) <= SLICE_CHARACTERS:
-            return False
-        if len(text) > limit * self._longest:
-            return True
-        count = 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            # A cut through a token makes a few more than the whole has.
-            count += len(_encode(self._inner, text[start : start + SLICE_CHARACTERS])) - 16
-            if count > limit:
-                return True
-        return False
+    def _encode_chat(self, text: str, allowance: Allowance) -> Iterable[Iterable[int]]:
+        if (aliased := self._controls.for_twin(text, allowance)) is None:
+            return WindowedEncoder(self._inner, text, "messages", allowance)
+        runs = WindowedEncoder(self._controls.twin, aliased, "messages", allowance)
+        return (map(self._controls.true_ids.get, run, run) for run in runs)
 
-    def _known(self, tokens: list[int], param: str) -> list[int]:
-        if (highest := max(tokens, default=0)) >= self.vocab_size:
-            name = self._inner.id_to_token(highest)
-            raise InvalidRequestError(f"the model has no embedding for the token {name!r}", param)
+    def _collect(
+        self, runs: Iterable[Iterable[int]], limit: int, param: str, allowance: Allowance
+    ) -> Ids | None:
+        tokens = array("i")
+        for run in runs:
+            more = array("i", run)
+            if (highest := max(more, default=0)) >= self.vocab_size:
+                name = self._inner.id_to_token(highest)
+                message = f"the model has no embedding for the token {name!r}"
+                raise InvalidRequestError(message, param)
+            if len(tokens) + len(more) > limit:
+                return None
+            allowance.reserve(2 * more.itemsize * len(more))  # An array moves when it grows.
+            tokens += more
         return tokens
 
 
-def _encode(inner: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # The batch call releases the GIL, and the single one doesn't.
-    return list(inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-
-
-def _count_characters(value: object) -> int:
-    if isinstance(value, Mapping):
-        return sum(map(_count_characters, [*value, *value.values()]))
-    if isinstance(value, list | tuple):
-        return sum(map(_count_characters, value))
+def _count_characters(value: object, allowance: Allowance) -> int:
+    allowance.pause()
+    if isinstance(value, dict):
+        return sum(_count_characters(each, allowance) for item in value.items() for each in item)
+    if isinstance(value, list):
+        return sum(_count_characters(each, allowance) for each in value)
     return len(value) if isinstance(value, str) else 0
-
-
-def _any_of(strings: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"

@@ -1,13 +1,10 @@
-"""Divides the memory budget at start-up, and keeps count of the part that traffic fills."""
+"""Divides the memory budget at start-up."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import attrs
 
-from triolet._errors import InvalidRequestError, OverloadedError, StartupError
+from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB, format_size
 
@@ -19,13 +16,20 @@ MIN_BLOCKS = 16
 
 
 def headroom_bytes(max_context: int) -> int:
-    """For what is brief or uncounted: parsing, tokenizing, garbage and the heap's gaps."""
-    return 48 * MIB + 512 * max_context
+    """This is for what is brief or uncounted: parsing a body, garbage and the heap's gaps."""
+    return 24 * MIB + 128 * max_context
+
+
+def workspace_bytes(max_context: int) -> int:
+    """This is for chores. It is enough to render and tokenize a chat that fills the context."""
+    return 24 * MIB + 384 * max_context
 
 
 def least_budget(model_bytes: int, max_context: int) -> int:
     """The budget below which there is no room for a KV pool at all."""
-    return model_bytes + headroom_bytes(max_context) + MIN_BUFFER_BYTES
+    return (
+        model_bytes + headroom_bytes(max_context) + workspace_bytes(max_context) + MIN_BUFFER_BYTES
+    )
 
 
 def too_small(budget: int, needed: int) -> StartupError:
@@ -44,6 +48,7 @@ class BudgetDivision:
     budget: int
     resident: int  # Measured once the model was warm.
     headroom: int
+    workspace: int
     buffers: int
     num_blocks: int
     block_bytes: int
@@ -52,7 +57,8 @@ class BudgetDivision:
         return (
             f"memory budget {format_size(self.budget)}: weights {format_size(weight_bytes)}, "
             f"code and scratch {format_size(max(0, self.resident - weight_bytes))}, "
-            f"request buffers {format_size(self.buffers)}, headroom {format_size(self.headroom)}, "
+            f"request buffers {format_size(self.buffers)}, "
+            f"workspace {format_size(self.workspace)}, headroom {format_size(self.headroom)}, "
             f"KV pool {format_size(self.num_blocks * self.block_bytes)} "
             f"({self.num_blocks * BLOCK_TOKENS:,} tokens)"
         )
@@ -78,70 +84,14 @@ def divide(
         raise too_small(budget, needed)
     wanted = 64 * MIB + max_requests * (2 * REQUEST_BYTES + TOKEN_BYTES * max_context)
     buffers = min(wanted, MIN_BUFFER_BYTES + (budget - needed) // 3)
-    headroom = headroom_bytes(max_context)
-    num_blocks = (budget - resident - headroom - buffers) // block_cost
+    headroom, workspace = headroom_bytes(max_context), workspace_bytes(max_context)
+    num_blocks = (budget - resident - headroom - workspace - buffers) // block_cost
     return BudgetDivision(
         budget=budget,
         resident=resident,
         headroom=headroom,
+        workspace=workspace,
         buffers=buffers,
         num_blocks=num_blocks if device_blocks is None else min(num_blocks, device_blocks),
         block_bytes=block_bytes,
     )
-
-
-@attrs.define(eq=False)
-class Buffers:
-    """The bytes that requests, bodies and connections may hold between them."""
-
-    total: int
-    used: int = 0
-
-    @contextmanager
-    def reserve(self, size: int) -> Iterator[Reservation]:
-        reservation = Reservation(self)
-        reservation.resize(size)
-        try:
-            yield reservation
-        finally:
-            reservation.resize(0)
-
-
-@attrs.define(eq=False)
-class Reservation:
-    """A part of the memory budget, from `Runtime.reserve`."""
-
-    _buffers: Buffers
-    _size: int = 0
-
-    @property
-    def most(self) -> int:
-        """The most that it could hold, were it alone."""
-        return self._buffers.total * 7 // 16
-
-    def check_possible(self, size: int, param: str | None) -> None:
-        """Raise `InvalidRequestError` for a size that no retry would get."""
-        if size > self.most:
-            raise InvalidRequestError(
-                f"the request needs {format_size(size)} of buffers, and the memory budget allows "
-                f"one request {format_size(self.most)}; make {param or 'it'} smaller, or raise "
-                "--memory-budget",
-                param,
-            )
-
-    def resize(self, size: int) -> None:
-        """Hold *size* bytes in all. Shrinking always works.
-
-        Raises:
-            OverloadedError: Unless as much again would stay free, so that large holders are
-                refused first. The last eighth is for what is smaller than a request, so that a
-                full server can still answer health checks, and tell clients to retry.
-        """
-        used = self._buffers.used + size - self._size
-        to_spare = size if size < REQUEST_BYTES else max(size, self._buffers.total // 8)
-        if size > self._size and used + to_spare > self._buffers.total:
-            raise OverloadedError(
-                f"the {format_size(self._buffers.total)} of the memory budget that is set aside "
-                "for requests is in use; retry shortly, or raise --memory-budget"
-            )
-        self._buffers.used, self._size = used, size

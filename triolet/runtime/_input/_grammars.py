@@ -1,6 +1,4 @@
-"""Compiles a request's constraint off the Trio thread, and inside the memory budget.
-
-A new constraint first gets a trial in a process of its own, which leaving kills.
+"""Compiles a request's constraint into a grammar for each reply, inside the memory budget.
 
 A grammar builds states as it goes, and nothing tells how many it will need. So it starts with room
 for few. One that runs out is compiled again with more, and brought back to where it was.
@@ -8,124 +6,135 @@ for few. One that runs out is compiled again with more, and brought back to wher
 
 from __future__ import annotations
 
-import hashlib
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import attrs
 import trio
 
-from triolet._errors import InvalidRequestError, OverloadedError
+from triolet._errors import InvalidRequestError
 from triolet._protocol import Constraint, Grammar, Tokenizer
-from triolet.runtime._budget._division import Reservation
+from triolet._units import MIB
+from triolet.runtime._budget._buffers import Account, Loan
+from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._input._constraints import constraint_param, constraint_size
+from triolet.runtime._input._trials import Trials
 
 FIRST_STATES = 1024
 STATE_GROWTH = 2
 MAX_STATES = 262_144
 STATE_BYTES = 1024
 BYTES_PER_CHARACTER = 200  # Of the constraint's source.
-TRIAL_BYTES = 16 * 2**20  # What compiling may briefly take beyond that, out of the headroom.
-TRIALS_REMEMBERED = 4096
+COMPILER_BYTES = 16 * MIB  # The most that compiling may briefly take beyond that.
+PATIENCE_SECONDS = 1  # A deadlock counts once it has been seen twice, this far apart.
+
+
+class Grammars:
+    """Holds what the grammars of all requests share."""
+
+    def __init__(self, tokenizer: Tokenizer, workspace: Workspace) -> None:
+        self._tokenizer = tokenizer
+        self._workspace = workspace
+        self._trials = Trials(tokenizer)
+
+    async def accept(self, constraint: Constraint, account: Account) -> GrammarMaker:
+        """Raises `InvalidRequestError` if the constraint is too large, or not safe to compile."""
+        source_bytes = BYTES_PER_CHARACTER * constraint_size(constraint)
+        size = source_bytes + STATE_BYTES * FIRST_STATES
+        account.check_can_lend(size, constraint_param(constraint))
+        peak = await self._trials.verdict(constraint, size + COMPILER_BYTES)
+        if peak is None:
+            raise _unusable(constraint, "it is too deep or too complex to compile; simplify it")
+        # Even a small one counts for something, which limits how many are compiled at once.
+        compiler_bytes = min(max(MIB, peak - size), COMPILER_BYTES)
+        return GrammarMaker(
+            self._tokenizer, self._workspace, account, constraint, source_bytes, compiler_bytes
+        )
 
 
 @attrs.frozen
-class Grammars:
+class GrammarMaker:
+    """Compiles one request's constraint, which has passed its trial, as often as it takes."""
+
     _tokenizer: Tokenizer
-    _reserve: Callable[[int], AbstractContextManager[Reservation]]
-    _passed: dict[bytes, None] = attrs.field(factory=dict)
-    _trials: trio.Lock = attrs.field(factory=trio.Lock)
-    _threads: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(1))
+    _workspace: Workspace
+    _account: Account
+    constraint: Constraint
+    _source_bytes: int
+    _compiler_bytes: int
 
     @contextmanager
-    def open(self, constraint: Constraint | None) -> Iterator[GrammarSlot]:
-        with self._reserve(0) as reservation:
-            yield GrammarSlot(self, constraint, reservation)
+    def open_slot(self) -> Iterator[GrammarSlot]:
+        with self._account.open_loan() as loan:
+            yield GrammarSlot(self, loan)
 
-    async def try_out(self, constraint: Constraint, max_bytes: int) -> None:
-        key = hashlib.sha256(repr(constraint).encode()).digest()
-        if key in self._passed:
-            return
-        async with self._trials:
-            if key in self._passed:
-                return
-            command, job = self._tokenizer.trial(constraint, max_bytes + TRIAL_BYTES)
-            quiet = subprocess.DEVNULL
-            trial = await trio.run_process(command, stdin=job, stderr=quiet, check=False)
-        if trial.returncode:
-            raise _unusable(constraint, "it is too deep or too complex to compile; simplify it")
-        self._passed[key] = None
-        if len(self._passed) > TRIALS_REMEMBERED:
-            del self._passed[next(iter(self._passed))]
+    def size(self, max_states: int) -> int:
+        return self._source_bytes + STATE_BYTES * max_states
 
-    async def compile(
-        self, constraint: Constraint, max_states: int, reply: Sequence[int]
-    ) -> Grammar:
+    async def compile(self, max_states: int, reply: Sequence[int]) -> Grammar:
         def work() -> Grammar:
-            grammar = self._tokenizer.compile(constraint, max_states)
-            if all(map(grammar.accept, reply)):
-                grammar.mask()  # Some faults show only now, and the first mask is the slowest.
+            grammar = self._tokenizer.compile(self.constraint, max_states)
+            for token in reply:
+                trio.from_thread.check_cancelled()
+                if not grammar.accept(token):
+                    return grammar
+            trio.from_thread.check_cancelled()
+            grammar.mask()  # Some faults show only now, and the first mask is the slowest.
             return grammar
 
-        # An abandoned thread keeps its turn until it ends, so the headroom covers it.
-        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
+        param = constraint_param(self.constraint)
+        return await self._workspace.run_whole(work, param, self._compiler_bytes)
 
 
 @attrs.define
 class GrammarSlot:
-    """The memory of one reply's grammar."""
+    """Holds the memory of one reply's grammar, and replaces the grammar when it runs out."""
 
-    _grammars: Grammars
-    _constraint: Constraint | None
-    _reservation: Reservation
+    _maker: GrammarMaker
+    _loan: Loan
     _max_states: int = attrs.field(factory=lambda: FIRST_STATES)
     _compiled_at: int = 0  # The reply's length then.
 
-    async def compile(self, reply: Sequence[int]) -> Grammar | None:
-        """Return a grammar that has accepted *reply*.
+    async def compile(self, reply: Sequence[int]) -> Grammar:
+        """Wait for memory, and return a grammar that has accepted *reply*.
 
         Raises:
             InvalidRequestError: If the constraint is wrong, unsupported or too complex.
-            OverloadedError: If there is no memory for it now.
+            OverloadedError: If the memory is held by requests that all wait for more.
         """
-        if (constraint := self._constraint) is None:
-            return None
-        self._reservation.check_possible(self._size(self._max_states), constraint_param(constraint))
-        self._reservation.resize(self._size(self._max_states))
-        await self._grammars.try_out(constraint, self._size(self._max_states))
         while True:
-            self._reservation.resize(self._size(self._max_states))
-            grammar = await self._grammars.compile(constraint, self._max_states, reply)
+            await self._borrow(self._maker.size(self._max_states))
+            grammar = await self._maker.compile(self._max_states, reply)
             if not grammar.error:
                 self._compiled_at = len(reply)
                 return grammar
-            if not (grammar.needs_more_states and self._grow()):
-                raise _unusable(constraint, grammar.error)
+            error, needs_more_states = grammar.error, grammar.needs_more_states
+            del grammar  # Its memory is about to be given back.
+            if not (needs_more_states and self._grow()):
+                raise _unusable(self._maker.constraint, error)
 
-    async def recover(
-        self, reply: Sequence[int], error: str, needs_more_states: bool
-    ) -> Grammar | None:
-        """Replace a grammar that has failed in mid-reply, and wait for memory if need be."""
-        assert self._constraint is not None
+    async def recover(self, reply: Sequence[int], error: str, needs_more_states: bool) -> Grammar:
+        """Replace a grammar that has failed in mid-reply, and that the caller has dropped."""
         # At the limit, a fresh one may still do: it lacks the states of the roads not taken.
         if not (needs_more_states and (self._grow() or len(reply) > self._compiled_at)):
-            raise _unusable(self._constraint, error)
-        while True:
-            try:
-                return await self.compile(reply)
-            except OverloadedError:
-                self._reservation.resize(0)
-            await trio.sleep(0.25)
+            raise _unusable(self._maker.constraint, error)
+        return await self.compile(reply)
+
+    async def _borrow(self, size: int) -> None:
+        granted, was_deadlocked = trio.Event(), False
+        self._loan.ask(size, constraint_param(self._maker.constraint), granted.set)
+        while not granted.is_set():
+            with trio.move_on_after(PATIENCE_SECONDS):
+                await granted.wait()
+            if was_deadlocked:
+                self._loan.give_up_if_deadlocked()
+            was_deadlocked = self._loan.is_deadlocked
 
     def _grow(self) -> bool:
         more = int(self._max_states * STATE_GROWTH)
-        can_grow = more <= MAX_STATES and self._size(more) <= self._reservation.most
+        can_grow = more <= MAX_STATES and self._maker.size(more) <= self._loan.account.most_to_lend
         self._max_states = more if can_grow else self._max_states
         return can_grow
-
-    def _size(self, max_states: int) -> int:
-        return BYTES_PER_CHARACTER * constraint_size(self._constraint) + STATE_BYTES * max_states
 
 
 def _unusable(constraint: Constraint, cause: str) -> InvalidRequestError:

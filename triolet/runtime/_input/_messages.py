@@ -16,24 +16,36 @@ from triolet._checks import (
     describe,
 )
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Chat
+from triolet._protocol import UNLIMITED, Allowance, Chat
 from triolet.runtime._input._constraints import MAX_TOOLS, read_tools
 
 MAX_MESSAGES = 10_000
 MAX_ARGUMENT_VALUES = 65_536  # In all of a chat's calls, since parsing multiplies their size.
+VALUE_BYTES = 128  # About what a parsed JSON value takes, apart from its text.
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_chat(prompt: object, options: Mapping[str, Any]) -> Chat:
-    messages = read_messages(prompt)
+def rough_length(prompt: object) -> int:
+    """Guess the characters of a prompt that has not been checked, without looking deep into it."""
+    if not isinstance(prompt, list | tuple):
+        return len(prompt) if isinstance(prompt, str) else 0
+    contents = (each.get("content") for each in prompt[:MAX_MESSAGES] if isinstance(each, dict))
+    return 50 * len(prompt) + sum(len(each) for each in contents if isinstance(each, str))
+
+
+def read_chat(prompt: object, options: Mapping[str, Any], allowance: Allowance = UNLIMITED) -> Chat:
+    messages = read_messages(prompt, allowance)
     functions = [call["function"] for each in messages for call in each.get("tool_calls", ())]
     num_values = sum(each["arguments"].count(mark) for each in functions for mark in "[{,")
     if num_values > MAX_ARGUMENT_VALUES:
         complaint = f"the tool calls in messages have more than {MAX_ARGUMENT_VALUES} values"
         raise InvalidRequestError(complaint, "messages")
+    allowance.reserve(VALUE_BYTES * num_values)
     for function in functions:
+        allowance.pause()
+        allowance.reserve(4 * len(function["arguments"]))
         with suppress(ValueError, RecursionError):  # A call that was cut short stays text.
             check_json("arguments", arguments := json.loads(function["arguments"] or "{}"))
             function["arguments"] = arguments
@@ -49,12 +61,14 @@ def read_chat(prompt: object, options: Mapping[str, Any]) -> Chat:
     return Chat(messages=messages, tools=tools, variables=variables, continues=continues)
 
 
-def read_messages(messages: object) -> list[dict[str, Any]]:
-    checked = check_list("messages", messages, MAX_MESSAGES)
-    return [_read_message(f"messages[{index}]", each) for index, each in enumerate(checked)]
+def read_messages(messages: object, allowance: Allowance = UNLIMITED) -> list[dict[str, Any]]:
+    checked = enumerate(check_list("messages", messages, MAX_MESSAGES))
+    return [_read_message(f"messages[{index}]", each, allowance) for index, each in checked]
 
 
-def _read_message(name: str, given: object) -> dict[str, Any]:
+def _read_message(name: str, given: object, allowance: Allowance) -> dict[str, Any]:
+    allowance.pause()
+    allowance.reserve(VALUE_BYTES * 2)
     message = check_object(name, given)
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
@@ -66,7 +80,12 @@ def _read_message(name: str, given: object) -> dict[str, Any]:
     if content is None and role in ("assistant", "tool"):
         content = ""
     elif isinstance(content, list | tuple):
-        parts = (_read_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+        parts = []
+        for index, part in enumerate(content):
+            allowance.pause()
+            parts.append(_read_part(f"{name}.content[{index}]", part))
+        if len(parts) > 1:  # Joining a single one makes no copy.
+            allowance.reserve(4 * sum(len(part) + 3 for part in parts))
         content = "\n".join(parts)
     plain: dict[str, Any] = {
         "role": "system" if role == "developer" else role,
@@ -76,7 +95,7 @@ def _read_message(name: str, given: object) -> dict[str, Any]:
         if message.get(field) is not None:
             plain[field] = check_text(f"{name}.{field}", message[field])
     if message.get("tool_calls"):
-        plain["tool_calls"] = _read_calls(f"{name}.tool_calls", message["tool_calls"])
+        plain["tool_calls"] = _read_calls(f"{name}.tool_calls", message["tool_calls"], allowance)
     return plain
 
 
@@ -89,7 +108,7 @@ def _read_part(name: str, part: object) -> str:
     return check_text(f"{name}.{kind}", part.get(kind))
 
 
-def _read_calls(name: str, calls: object) -> Sequence[dict[str, Any]]:
+def _read_calls(name: str, calls: object, allowance: Allowance) -> Sequence[dict[str, Any]]:
     plain = []
     for index, call in enumerate(check_list(name, calls, MAX_TOOLS)):
         field = f"{name}[{index}]"
@@ -100,6 +119,7 @@ def _read_calls(name: str, calls: object) -> Sequence[dict[str, Any]]:
             "name": check_text(f"{field}.function.name", function.get("name")),
             "arguments": check(f"{field}.function.arguments", arguments),
         }
+        allowance.reserve(VALUE_BYTES * 4)
         call_id = check_text(f"{field}.id", call.get("id") or "")
         plain.append({"id": call_id, "type": "function", "function": checked})
     return plain

@@ -11,16 +11,19 @@ import trio
 
 from triolet._checks import check_integer, check_list, check_text, describe
 from triolet._errors import InvalidRequestError, RequestTooLargeError
-from triolet._protocol import THOUGHT_OPENER, Ids, Message, Tokenizer
-from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES, Reservation
+from triolet._protocol import THOUGHT_OPENER, Allowance, Ids, Message, Tokenizer
+from triolet.runtime._budget._buffers import Account
+from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES
+from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
-from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat
+from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_length
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
 
 BEYOND_CONTEXT = 32_768  # How many more tokens may be counted or spelled than can be computed.
+SECONDS_PER_CHARACTER = 1e-6  # Roughly, to put short prompts before long ones.
 
 
 @attrs.frozen
@@ -31,21 +34,20 @@ class PromptReader:
     _defaults: Mapping[str, Any]
     _max_context: int
     _pool_tokens: int
-    # The budget's headroom covers this many tokenizations at once.
-    _limiter: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(2))
+    _workspace: Workspace
 
     @property
     def capacity(self) -> int:
         return min(self._max_context, self._pool_tokens)
 
     async def read(
-        self, prompt: Prompt | Continuation, options: Mapping[str, Any], reservation: Reservation
+        self, prompt: Prompt | Continuation, options: Mapping[str, Any], account: Account
     ) -> Continuation:
-        """Also grow *reservation* to all that the request will hold."""
+        """Also have *account* hold all that the request will need, apart from its grammars."""
         if isinstance(prompt, Continuation):
             for name in options:
                 raise InvalidRequestError(f"a continuation already settles {name}", name)
-            return self._adopt(prompt, reservation)
+            return self._adopt(prompt, account)
 
         reply = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
         is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
@@ -56,9 +58,8 @@ class PromptReader:
         starts = []
         for each in prompts:
             starts.append(await self._start(each, options))
-            size = self._size(starts, reply)
-            reservation.check_possible(size, "n" if reply.num_choices > 1 else "max_tokens")
-            reservation.resize(size)
+            account.hold(self._size(starts, reply), "n" if reply.num_choices > 1 else "max_tokens")
+            await trio.lowlevel.checkpoint()
         if reply.constraint and starts[0].in_thought:
             reply = attrs.evolve(reply, constraint=attrs.evolve(reply.constraint, in_thought=True))
         return Continuation(tuple(starts), reply)
@@ -66,23 +67,22 @@ class PromptReader:
     async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         limit = self.capacity + BEYOND_CONTEXT
         tokens = await self._encode(prompt, options, limit)
-        if tokens is None or len(tokens) > limit:
+        if tokens is None:
             param = "prompt" if isinstance(prompt, str) else "messages"
             raise RequestTooLargeError(f"the text has more than {limit} tokens", param)
-        return list(tokens)
+        return tokens.tolist()
 
     def detokenize(self, token_ids: object) -> str:
         listed = list(token_ids) if isinstance(token_ids, array) else token_ids
         tokens = self._ids("tokens", check_list("tokens", listed, self.capacity + BEYOND_CONTEXT))
         return b"".join(map(self._tokenizer.spell, tokens)).decode(errors="replace")
 
-    def _adopt(self, point: Continuation, reservation: Reservation) -> Continuation:
+    def _adopt(self, point: Continuation, account: Account) -> Continuation:
         """Check all that depends on the model, since a continuation may be another runtime's."""
         for start in point._prompts:
             self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
         self._ids("logit_bias", point._options.sampling.bias_arrays[0])
-        reservation.check_possible(size := self._size(point._prompts, point._options), "prompt")
-        reservation.resize(size)
+        account.hold(self._size(point._prompts, point._options), "prompt")
         return point
 
     async def _start(self, prompt: object, options: Mapping[str, Any]) -> TokenizedPrompt:
@@ -93,13 +93,14 @@ class PromptReader:
         is_chat = bool(given) and isinstance(given[0], Mapping)
         for name in () if is_chat else filter(options.get, CHAT_OPTIONS):
             raise InvalidRequestError(f"{name} needs messages, and not a plain prompt", name)
-        tokens: Sequence[int] | None = given
+        ids = None
         if is_chat or isinstance(prompt, str):
-            tokens = await self._encode(prompt, options, self.capacity)
-        self._check_length(
-            None if tokens is None else len(tokens), "messages" if is_chat else "prompt"
-        )
-        ids = self._ids("prompt", tokens or ())
+            ids = await self._encode(prompt, options, self.capacity)
+            num_tokens = None if ids is None else len(ids)
+            self._check_length(num_tokens, "messages" if is_chat else "prompt")
+        if ids is None:
+            self._check_length(len(given), "prompt")
+            ids = self._ids("prompt", given)
         ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
         return TokenizedPrompt(
             ids.tobytes(),
@@ -111,19 +112,21 @@ class PromptReader:
             and ending.endswith(THOUGHT_OPENER.encode()),
         )
 
-    async def _encode(
-        self, prompt: object, options: Mapping[str, Any], limit: int
-    ) -> Sequence[int] | None:
-        def encode() -> Sequence[int] | None:
-            is_text = isinstance(prompt, str)
+    async def _encode(self, prompt: object, options: Mapping[str, Any], limit: int) -> Ids | None:
+        def encode(allowance: Allowance) -> Ids | None:
             try:
-                checked = check_text("prompt", prompt) if is_text else read_chat(prompt, options)
-                return self._tokenizer.encode(checked, limit)
+                if isinstance(prompt, str):
+                    return self._tokenizer.encode(check_text("prompt", prompt), limit, allowance)
+                chat = read_chat(prompt, options, allowance)
+                return self._tokenizer.encode(chat, limit, allowance)
             except RecursionError:
                 message = "a value in the messages or tools is nested too deeply"
                 raise InvalidRequestError(message, "messages") from None
 
-        return await trio.to_thread.run_sync(encode, limiter=self._limiter)
+        param = "prompt" if isinstance(prompt, str) else "messages"
+        return await self._workspace.run(
+            encode, param, SECONDS_PER_CHARACTER * rough_length(prompt)
+        )
 
     def _ids(self, name: str, ids: Sequence[Any]) -> Ids:
         last = self._tokenizer.vocab_size - 1

@@ -32,7 +32,7 @@ class MemoryStatistics:
 
     budget_bytes: int
     cached_bytes: int
-    reserved_bytes: int  # Set aside for open requests, bodies, connections and browser streams.
+    reserved_bytes: int  # For open requests and their chores, connections and browser streams.
     rss_bytes: int  # Of the whole process.
 
 

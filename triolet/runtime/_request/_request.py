@@ -17,11 +17,13 @@ from triolet._errors import (
     DeadlineError,
     GenerationError,
     InvalidRequestError,
+    OverloadedError,
     StalledError,
     TrioletError,
 )
 from triolet._nurseries import forget_frames, unwrap_lone_exception
 from triolet._protocol import Tokenizer
+from triolet.runtime._budget._buffers import Account
 from triolet.runtime._cache._lease import Lease
 from triolet.runtime._cache.tiers._tiers import Tiers
 from triolet.runtime._engine._engine import Engine
@@ -46,14 +48,15 @@ class _Branch:
 
     sequence: Sequence
     relay: Relay
-    grammar: GrammarSlot
+    held: ExitStack  # Its grammar's memory, which its generation task gives back early.
     length: int  # After the last step.
     prompt_ready: trio.Event  # Shared by all replies to a prompt, and set by the first.
     is_first: bool
-    is_over: bool = False
+    slot: GrammarSlot | None = None
+    generating: trio.CancelScope = attrs.field(factory=trio.CancelScope)
     advanced_at: float | None = None
     advanced: trio.Event = attrs.field(factory=trio.Event)  # Wakes the relay task.
-    changed: trio.Event = attrs.field(factory=trio.Event)  # Wakes the generation task.
+    stuck: trio.Event = attrs.field(factory=trio.Event)  # Wakes the generation task.
 
 
 class Request:
@@ -108,19 +111,28 @@ class Request:
             raise self._interruption()
 
     @asynccontextmanager
-    async def open(self, point: Continuation, capacity: int) -> AsyncIterator[Stream]:
+    async def open(
+        self, point: Continuation, capacity: int, account: Account
+    ) -> AsyncIterator[Stream]:
         send, receive = trio.open_memory_channel[Chunk](CHANNEL_CHUNKS)
+        options = point._options
         with closing(receive), ExitStack() as held, unwrap_lone_exception():
-            for start in point._prompts:
-                for number in range(point._options.num_choices):
-                    await self._add_branch(start, point._options, number, capacity, held)
+            constraint = options.constraint
+            maker = await self._grammars.accept(constraint, account) if constraint else None
+            for prompt in point._prompts:
+                for number in range(options.num_choices):
+                    branch = self._add_branch(prompt, options, number, capacity)
+                    held.enter_context(branch.held)
+                    branch.slot = branch.held.enter_context(maker.open_slot()) if maker else None
+                await trio.lowlevel.checkpoint()
+            await self._renew_grammar(self._branches[0])  # So that a bad one is refused on entry.
             relays = [branch.relay for branch in self._branches]
-            stream = Stream(self._stream_options.request_id, point._options, relays, receive)
+            stream = Stream(self._stream_options.request_id, options, relays, receive)
             self._entry.admit(stream)
             self._num_generating = len(relays)
             async with trio.open_nursery() as nursery:
                 for branch in self._branches:
-                    nursery.start_soon(self._generate, branch)
+                    nursery.start_soon(self._generate, branch, account)
                     nursery.start_soon(self._relay, branch, send)
                 try:
                     yield stream
@@ -129,87 +141,90 @@ class Request:
                     self._scope.deadline = math.inf
                     nursery.cancel_scope.cancel()
 
-    async def _add_branch(
-        self,
-        start: TokenizedPrompt,
-        options: ReplyOptions,
-        number: int,
-        capacity: int,
-        held: ExitStack,
-    ) -> None:
-        tokens, first = array("i", start.tokens), self._branches[-number] if number else None
+    def _add_branch(
+        self, prompt: TokenizedPrompt, options: ReplyOptions, number: int, capacity: int
+    ) -> _Branch:
+        """Add the reply that has this number among those to its prompt."""
+        tokens, first = array("i", prompt.tokens), self._branches[-number] if number else None
         max_tokens = capacity if options.max_tokens is None else options.max_tokens
         seed = (options.sampling.seed + number * SEED_STRIDE) % 2**64
         ignores_end = options.ignore_eos and options.constraint is None
         sequence = Sequence(
             owner=id(self),
             tokens=tokens,
-            num_prompt_tokens=start.num_prompt_tokens,
-            max_length=min(start.num_prompt_tokens + max_tokens, capacity),
+            num_prompt_tokens=prompt.num_prompt_tokens,
+            max_length=min(prompt.num_prompt_tokens + max_tokens, capacity),
             end_tokens=frozenset() if ignores_end else self._tokenizer.end_tokens,
             sampling=attrs.evolve(options.sampling, seed=seed),
             lease=Lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
         )
         if options.num_top_logprobs is not None:
-            scores_prompt = options.scores_prompt and first is None
-            sequence.scores = ScoreTable(
-                options.num_top_logprobs, 1 if scores_prompt else len(tokens)
-            )
-        grammar = held.enter_context(self._grammars.open(options.constraint))
-        sequence.grammar = await grammar.compile(tokens[start.num_prompt_tokens :])
+            first_scored = 1 if options.scores_prompt and first is None else len(tokens)
+            sequence.scores = ScoreTable(options.num_top_logprobs, first_scored)
         leader = sequence if first is None else first.sequence
-        relay = Relay(len(self._branches), start, options, self._tokenizer, sequence, leader)
+        relay = Relay(len(self._branches), prompt, options, self._tokenizer, sequence, leader)
         prompt_ready = trio.Event() if first is None else first.prompt_ready
-        self._branches.append(
-            _Branch(sequence, relay, grammar, len(tokens), prompt_ready, is_first=first is None)
-        )
+        branch = _Branch(sequence, relay, ExitStack(), len(tokens), prompt_ready, first is None)
+        self._branches.append(branch)
+        return branch
 
-    async def _generate(self, branch: _Branch) -> None:
-        """Own a seat and blocks until the reply is generated or the request is cancelled."""
-        sequence, cancelled_at = branch.sequence, None
+    async def _generate(self, branch: _Branch, account: Account) -> None:
+        """Own a grammar, a seat and blocks until the reply is whole or the request is cancelled."""
+        sequence = branch.sequence
         try:
-            if not branch.is_first:
-                await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
-            with sequence.lease:
-                async with self._engine.compute(sequence, partial(self._on_step, branch)):
-                    try:
-                        await self._tiers.restore(sequence)
-                        await self._see_through(branch)
-                    except trio.Cancelled:
-                        cancelled_at = trio.current_time()
-                        raise
+            with branch.generating, branch.held, sequence.lease:
+                if not branch.is_first:
+                    await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
+                await self._renew_grammar(branch)
+                await self._compute(branch)
+        except (InvalidRequestError, OverloadedError) as error:  # It can't have a grammar.
+            self.interrupt(error)
         finally:
             sequence.grammar = None
             if branch is self._branches[0] and sequence.first_seated_at is not None:
                 self._entry.seated(sequence.first_seated_at)
-            if cancelled_at is not None:
-                self._entry.released(trio.current_time() - cancelled_at)
             self._num_generating -= 1
-            if self._num_generating == 0 and self._scope.cancel_called:
-                self._entry.close(self._interruption())  # The caller may be stuck in a send.
+            if self._num_generating == 0:
+                account.finish()
+                if self._scope.cancel_called:
+                    self._entry.close(self._interruption())  # The caller may be stuck in a send.
 
-    async def _see_through(self, branch: _Branch) -> None:
-        sequence = branch.sequence
-        while not branch.is_over:
-            if sequence.state in NEEDING_GRAMMAR:
-                assert sequence.grammar is not None
-                fault = sequence.grammar.error, sequence.grammar.needs_more_states
-                sequence.grammar, reply = None, sequence.tokens[sequence.num_prompt_tokens :]
+    async def _compute(self, branch: _Branch) -> None:
+        """Keep the reply in the engine's queue, and mend its grammar, until it is cancelled."""
+        sequence, cancelled_at = branch.sequence, None
+        try:
+            async with self._engine.compute(sequence, partial(self._on_step, branch)):
                 try:
-                    sequence.grammar = await branch.grammar.recover(reply, *fault)
-                except InvalidRequestError as error:
-                    self.interrupt(error)
-                    return
-                sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
-                self._engine.wake()
-            else:
-                branch.changed = trio.Event()
-                await branch.changed.wait()
+                    await self._tiers.restore(sequence)
+                    while True:
+                        await branch.stuck.wait()
+                        branch.stuck = trio.Event()
+                        await self._renew_grammar(branch)
+                        sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
+                        self._engine.wake()
+                except trio.Cancelled:
+                    cancelled_at = trio.current_time()
+                    raise
+        finally:
+            if cancelled_at is not None and not branch.generating.cancel_called:
+                self._entry.released(trio.current_time() - cancelled_at)
+
+    async def _renew_grammar(self, branch: _Branch) -> None:
+        """Give a constrained reply a grammar, unless it has one that works."""
+        sequence, slot = branch.sequence, branch.slot
+        if slot is None:
+            return
+        reply = sequence.tokens[sequence.num_prompt_tokens :]
+        if sequence.grammar is None:
+            sequence.grammar = await slot.compile(reply)
+        elif sequence.state in NEEDING_GRAMMAR:
+            fault = sequence.grammar.error, sequence.grammar.needs_more_states
+            sequence.grammar = None
+            sequence.grammar = await slot.recover(reply, *fault)
 
     def _end_generation(self, branch: _Branch) -> None:
-        branch.is_over = True
-        branch.changed.set()
-        if all(each.is_over for each in self._branches):
+        branch.generating.cancel()
+        if all(each.generating.cancel_called for each in self._branches):
             self._scope.deadline = math.inf  # It covers the work, and not the reading.
 
     def _on_step(self, branch: _Branch) -> None:
@@ -224,7 +239,7 @@ class Request:
         if sequence.finish_reason:
             self._end_generation(branch)
         elif sequence.state in NEEDING_GRAMMAR:
-            branch.changed.set()
+            branch.stuck.set()
 
     async def _relay(self, branch: _Branch, send: trio.MemorySendChannel[Chunk]) -> None:
         while True:
