@@ -46,6 +46,10 @@ class WatchedServer(Server):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) / 1024
 
+    def cpu_seconds(self):
+        """By the process's own clock, which is far finer than the ticks in /proc."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
     def counts(self):
         process = psutil.Process(self.process.pid)
         tasks = self._probe(signal.SIGUSR1)
@@ -79,10 +83,10 @@ def watched_server(model, flags):
 
 
 @contextmanager
-def checkpoint(name):
+def checkpoint(name, **changes):
     """A model whose kernels are on disk, since a tight budget has no room for the compiler."""
     with tempfile.TemporaryDirectory() as folder:
-        model = make_tiny_checkpoint(folder) if name == "tiny" else REAL_MODEL
+        model = make_tiny_checkpoint(folder, **changes) if name == "tiny" else REAL_MODEL
         with running_server(model):
             pass
         yield model

@@ -1,11 +1,13 @@
 """A long run in which 40% of the clients leave, and unique prompts overflow the cache.
 
-python -m benchmarks.soak tiny|real [--plot docs/images/soak-tiny.png]
+python -m benchmarks.soak tiny|real [--requests N] [--minutes N] [--plot docs/images/soak-tiny.png]
 """
 
 import argparse
+import itertools
 import json
 import math
+import os
 import random
 import re
 import socket
@@ -14,6 +16,7 @@ import time
 from collections import Counter
 
 import attrs
+import psutil
 import tokenizers
 import trio
 
@@ -34,6 +37,17 @@ from triolet.model._sources._checkpoint import open_checkpoint
 
 # A stall is rare because it takes hundreds of tokens to fill the socket's buffers.
 WAYS = {"stay": 60, "close": 10, "reset": 10, "half-close": 10, "deadline": 9, "stall": 1}
+# What a request is. Those that stay are the ones whose replies are checked.
+KINDS = {
+    "plain": 740,
+    "tools": 50,
+    "constraint": 50,
+    "logprobs": 50,
+    "n": 50,
+    "tokenize": 59,
+    "long": 1,
+}
+NUM_CONSTRAINTS = 64  # Each new one costs a trial in a process of its own.
 TTL_SECONDS = 60  # Also longer than Trio keeps an idle thread.
 NUM_REPLAYS = 40
 
@@ -44,9 +58,24 @@ class Size:
     num_users: int
     budget: str
     longest_timeout: float
+    long_prompt: int  # In tokens.
+    flags: str = ""
+    minutes: float = math.inf  # No request is sent after that long.
 
 
-SIZES = {"tiny": Size(100_000, 32, "336MiB", 0.05), "real": Size(2000, 16, "640MiB", 0.5)}
+SIZES = {
+    "tiny": Size(1_000_000, 32, "416MiB", 0.05, long_prompt=100_000, flags="--threads 1"),
+    "real": Size(2000, 16, "640MiB", 0.5, long_prompt=8000),
+}
+
+
+def post_body(body, headers=""):
+    return post("/v1/chat/completions" if "messages" in body else "/v1/completions", body, headers)
+
+
+def text_in(choice):
+    message = choice.get("delta") or choice.get("message")
+    return message["content"] if message else choice["text"]
 
 
 class Users:
@@ -60,26 +89,61 @@ class Users:
         self._bias = dict.fromkeys(ids, 100)
 
     async def run(self, num_requests):
+        end = trio.current_time() + 60 * self._size.minutes
         ways = random.choices(list(WAYS), list(WAYS.values()), k=num_requests)
+        ways = itertools.takewhile(lambda way: trio.current_time() < end, ways)
         await in_parallel(self._size.num_users, ways, self.visit)
 
     async def visit(self, way):
-        body = long_reply(words(random.randint(33, 48)), logit_bias=self._bias, max_tokens=2048)
-        with trio.fail_after(300):
-            if way == "stay":
-                await self._stay(body)
-            elif way == "deadline":
-                await self._run_out_of_time(body)
-            else:
-                await self._leave(body, way)
+        [kind] = random.choices(list(KINDS), list(KINDS.values()))
+        if kind in ("tokenize", "long") and way == "stay":
+            await self._tokenize(self._size.long_prompt if kind == "long" else 300)
+            way = "tokenize"
+        else:
+            with trio.fail_after(300):
+                body = self._make_body(kind if way != "stall" else "plain")
+                if way == "stay":
+                    await self._stay(body)
+                elif way == "deadline":
+                    await self._run_out_of_time(body)
+                else:
+                    await self._leave(body, way)
         self.ways[way] += 1
 
+    def _make_body(self, kind):
+        """With every kind, each token of the reply is one word."""
+        length = self._size.long_prompt if kind == "long" else random.randint(33, 48)
+        body = long_reply(words(length), logit_bias=self._bias, max_tokens=2048)
+        if kind == "tools":
+            body["messages"] = [{"role": "user", "content": body["prompt"]}]
+            body["tools"] = [{"function": {"name": word}} for word in random.sample(WORDS, 2)]
+        elif kind == "constraint":
+            body["guided_regex"] = (
+                f"( ({'|'.join(WORDS[:8])}))+x{{{random.randrange(NUM_CONSTRAINTS) + 1}}}"
+            )
+        elif kind == "logprobs":
+            body["logprobs"] = random.randint(1, 20)
+        elif kind == "n":
+            body["n"] = random.randint(2, 4)
+        return body
+
+    async def _tokenize(self, most):
+        text = words(length := random.randint(1, most))
+        status, data = await fetch(self._server, post("/tokenize", {"prompt": text}))
+        if status != 200 or len(tokens := json.loads(data)["tokens"]) < length:
+            self.faults.append(data[:999])
+            return
+        status, data = await fetch(self._server, post("/detokenize", {"tokens": tokens}))
+        if status != 200 or json.loads(data)["prompt"] != text:
+            self.faults.append(data[:999])
+
     async def text_of(self, body):
-        status, data = await fetch(self._server, post("/v1/completions", body))
+        status, data = await fetch(self._server, post_body(body))
         events = [json.loads(each) for each in re.findall(rb"^(?:data: )?(\{.*)", data, re.M)]
-        text = "".join(choice["text"] for each in events for choice in each.get("choices", ()))
+        choices = [choice for each in events for choice in each.get("choices", ())]
+        text = "".join(map(text_in, sorted(choices, key=lambda choice: choice["index"])))
         is_whole = status == 200 and (b"data: [DONE]" in data) == body["stream"]
-        if not is_whole or len(text.split()) != body["max_tokens"]:
+        if not is_whole or len(text.split()) != body["max_tokens"] * body.get("n", 1):
             self.faults.append(data)
         return text
 
@@ -92,7 +156,7 @@ class Users:
 
     async def _run_out_of_time(self, body):
         timeout = random.uniform(0.001, self._size.longest_timeout)
-        _, data = await fetch(self._server, post("/v1/completions", body | {"timeout": timeout}))
+        _, data = await fetch(self._server, post_body(body | {"timeout": timeout}))
         if b'"code":"deadline"' not in data:
             self.faults.append(data)
 
@@ -103,9 +167,12 @@ class Users:
             await sock.connect(("127.0.0.1", self._server.port))
             stream = trio.SocketStream(sock)
             long_id = f"x-request-id: {random.getrandbits(512):x}\r\n"  # Every event repeats it.
-            await stream.send_all(post("/v1/completions", body, long_id))
-            for _ in range(random.randint(1, 4)):  # The first is the headers, in queue or prefill.
-                await stream.receive_some()
+            await stream.send_all(post_body(body, long_id))
+            with trio.move_on_after(
+                random.uniform(0.05, 0.5) if len(body["prompt"]) > 999 else math.inf
+            ):
+                for _ in range(random.randint(1, 4)):  # The first is the headers.
+                    await stream.receive_some()
             if way == "reset":
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             elif way == "half-close":
@@ -120,7 +187,7 @@ class Users:
 @attrs.frozen
 class Sample:
     seconds: float
-    share_done: float
+    num_done: int
     rss: float
     cached: float
 
@@ -132,9 +199,9 @@ async def record(server, users, size):
     async def sample():
         while True:
             memory = (await trio.to_thread.run_sync(server.stats))["memory"]
-            share = (users.ways.total() - num_before) / size.num_requests
+            num_done = users.ways.total() - num_before
             sizes = memory["rss_bytes"] / MIB, memory["cached_bytes"] / MIB
-            samples.append(Sample(time.monotonic() - started, share, *sizes))
+            samples.append(Sample(time.monotonic() - started, num_done, *sizes))
             await trio.sleep(0.5)
 
     async with trio.open_nursery() as nursery:
@@ -147,9 +214,13 @@ async def record(server, users, size):
 
 def soak(model, size, check):
     flags = f"--memory-budget {size.budget} --cache-ttl {TTL_SECONDS} --stall-timeout 2"
-    with watched_server(model, flags) as server:
+    with watched_server(model, f"{flags} {size.flags}") as server:
+        if size.flags:  # Waking a thread on another core costs more than this model's steps.
+            *_, core = sorted(os.sched_getaffinity(0))
+            for thread in psutil.Process(server.process.pid).threads():
+                os.sched_setaffinity(thread.id, {core})
         users = Users(server, size)
-        trio.run(users.run, 2 * size.num_users)
+        trio.run(users.run, size.num_requests // 200 + 2 * size.num_users)
         time.sleep(TTL_SECONDS + 10)
         idle_rss, idle_counts = server.memory(), server.counts()
         samples = trio.run(record, server, users, size)
@@ -160,7 +231,8 @@ def soak(model, size, check):
         check(turnover >= 10, f"the finished requests' prompts fill the pool {turnover:.1f} times")
         server.check_survived(check)
         half, end = (
-            max(each.rss for each in samples if each.share_done <= share) for share in (0.5, 1)
+            max(each.rss for each in samples if each.num_done <= share * samples[-1].num_done)
+            for share in (0.5, 1)
         )
         check(end < 1.01 * half, f"most by half-way {half:.1f} MiB, by the end {end:.1f}")
         check(rss <= 1.1 * idle_rss, f"after the TTL {rss:.1f} MiB, warm and idle {idle_rss:.1f}")
@@ -194,7 +266,7 @@ def plot(samples, budget, title, file):
     axes.axhline(budget, color="tab:red", linestyle="--", label="budget")
     axes.plot(seconds, [each.rss for each in samples], label="resident")
     axes.plot(seconds, [each.cached for each in samples], label="cached prefixes")
-    last = min((each.seconds for each in samples if each.share_done == 1), default=math.nan)
+    last = min(each.seconds for each in samples if each.num_done == samples[-1].num_done)
     axes.axvspan(last, seconds[-1], color="0.92", label="idle")
     axes.set(title=title, xlabel="seconds", ylabel="MiB", xlim=(0, seconds[-1]), ylim=0)
     figure.legend(loc="outside right upper", frameon=False)
@@ -205,13 +277,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=SIZES)
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--requests", type=int)
+    parser.add_argument("--minutes", type=float, default=math.inf)
     arguments = parser.parse_args()
     size = SIZES[arguments.model]
-    with Verdicts() as check, checkpoint(arguments.model) as model:
+    size = attrs.evolve(
+        size, num_requests=arguments.requests or size.num_requests, minutes=arguments.minutes
+    )
+    with Verdicts() as check, checkpoint(arguments.model, max_position_embeddings=131_072) as model:
         samples, budget = soak(model, size, check)
         if arguments.plot:
             name = REAL_MODEL if model == REAL_MODEL else "a tiny checkpoint"
-            plot(samples, budget, f"{size.num_requests:,} requests on {name}", arguments.plot)
+            plot(samples, budget, f"{samples[-1].num_done:,} requests on {name}", arguments.plot)
 
 
 if __name__ == "__main__":
