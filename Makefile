@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint gpu-check
+.PHONY: serve test quick lint gpu-check
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/.serve
@@ -10,6 +10,10 @@ serve: .venv/.serve
 test: .venv/.dev
 	@bash .ci/install-programs
 	$(BIN)/pytest $(ARGS)
+
+quick: .venv/.dev
+	$(BIN)/pytest $(addprefix tests/runtime/,request output engine budget) tests/system \
+		tests/test_settings.py $(addprefix tests/http/routes/,test_requests.py test_streams.py) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
