@@ -107,7 +107,7 @@ def _load(
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
-    from triolet.model._text._loading import load_default_options, load_tokenizer
+    from triolet.model._text._loading import load_text
 
     checkpoint = open_checkpoint(name, settings.max_context, settings.revision)
     max_context = checkpoint.architecture.max_context
@@ -119,13 +119,7 @@ def _load(
         quantize=settings.quantize,
         gpu_memory_budget=settings.gpu_memory_budget,
     )
-    tokenizer = load_tokenizer(
-        checkpoint.folder,
-        checkpoint.architecture.vocab_size,
-        checkpoint.end_tokens,
-        settings.chat_template,
-    )
-    defaults = load_default_options(checkpoint.folder)
+    tokenizer, defaults = load_text(checkpoint, settings.chat_template)
     try:
         read_sampling(defaults, tokenizer.vocab_size)
     except InvalidRequestError as error:

@@ -75,7 +75,7 @@ class LoadedModel:
 def estimate_bytes(checkpoint: Checkpoint, asked: Compute) -> int:
     """Return how far `load_model` will raise the process's resident memory, at its peak."""
     compute = choose(asked)
-    return PROVIDERS[compute.backend].estimate_bytes(checkpoint.architecture, compute)
+    return PROVIDERS[compute.backend].estimate_bytes(checkpoint, compute)
 
 
 def load_model(

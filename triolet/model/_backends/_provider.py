@@ -10,7 +10,6 @@ import attrs
 from triolet._system._cgroups import usable_cores
 from triolet.model._backends._backend import Backend
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +58,7 @@ class Provider(Protocol):
 
     def default_dtype(self, device: str) -> str: ...
 
-    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
+    def estimate_bytes(self, checkpoint: Checkpoint, compute: Compute) -> int:
         """Return how far `open` will raise the process's resident memory, at its peak."""
 
     def open(

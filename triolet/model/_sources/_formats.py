@@ -11,10 +11,19 @@ from numpy.typing import NDArray
 
 @attrs.frozen
 class StoredFormat:
-    """Says how many bytes some values take in a file, and turns those bytes into float32."""
+    """Says how many bytes some values take in a file, and turns those bytes into float32.
 
-    value_bytes: int
+    A row is stored as whole *chunks*. A float is a chunk by itself, and quantized values come in
+    chunks that share their scales.
+    """
+
+    name: str  # As the file's own format calls it, such as "BF16" or "Q4_K".
+    chunk_values: int
+    chunk_bytes: int
     widen: Callable[[NDArray[np.uint8]], NDArray[np.float32]]  # It loses nothing.
+
+    def size_of(self, num_values: int) -> int:
+        return num_values // self.chunk_values * self.chunk_bytes
 
 
 def _widen_bfloat16(data: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -23,6 +32,6 @@ def _widen_bfloat16(data: NDArray[np.uint8]) -> NDArray[np.float32]:
     return bits.view(np.float32)
 
 
-FLOAT32 = StoredFormat(4, lambda data: data.view("<f4").astype(np.float32, copy=False))
-FLOAT16 = StoredFormat(2, lambda data: data.view("<f2").astype(np.float32))
-BFLOAT16 = StoredFormat(2, _widen_bfloat16)
+FLOAT32 = StoredFormat("F32", 1, 4, lambda data: data.view("<f4").astype(np.float32, copy=False))
+FLOAT16 = StoredFormat("F16", 1, 2, lambda data: data.view("<f2").astype(np.float32))
+BFLOAT16 = StoredFormat("BF16", 1, 2, _widen_bfloat16)

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from triolet._errors import StartupError
 from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, unreadable
-from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32
+from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32, StoredFormat
 from triolet.model._sources._source import are_equal
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FORMATS = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+_FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16)}
 
 
 @attrs.frozen
@@ -34,9 +34,13 @@ class _StoredTensor:
     shape: tuple[int, ...]
 
     def read(self, start: int, stop: int | None) -> NDArray[np.float32]:
-        stored, (length, *row_shape) = _FORMATS[self.dtype], self.shape
+        data = self.read_stored(start, stop)
+        return _FORMATS[self.dtype].widen(data).reshape(len(data), *self.shape[1:])
+
+    def read_stored(self, start: int, stop: int | None) -> NDArray[np.uint8]:
+        length, *row_shape = self.shape
         num_rows = len(range(length)[start:stop])
-        row_bytes = math.prod(row_shape) * stored.value_bytes
+        row_bytes = _FORMATS[self.dtype].size_of(math.prod(row_shape))
         data = np.empty(num_rows * row_bytes, np.uint8)
         try:
             with self.path.open("rb") as file:
@@ -45,7 +49,7 @@ class _StoredTensor:
                     raise OSError("it ends early")
         except OSError as error:
             raise unreadable(self.path, error) from None
-        return stored.widen(data).reshape(num_rows, *row_shape)
+        return data.reshape(num_rows, row_bytes)
 
 
 class SafetensorsSource:
@@ -75,6 +79,12 @@ class SafetensorsSource:
         if not (have_one_shape and are_equal(shape, *(copy.read for copy in copies))):
             places = " and ".join(f"{copy.name} in {copy.path}" for copy in copies)
             raise StartupError(f"{places} are one tensor, but differ; export the model again")
+
+    def format_of(self, name: str) -> StoredFormat:
+        return _FORMATS[self._copies[name][-1].dtype]
+
+    def read_stored(self, name: str, start: int, stop: int | None) -> NDArray[np.uint8]:
+        return self._copies[name][-1].read_stored(start, stop)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         return self._copies[name][-1].read(start, stop)

@@ -10,6 +10,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from triolet.model._sources._formats import StoredFormat
+
 _PIECE_VALUES = 1 << 17  # A piece of a tensor stays in the L2 cache while it is converted.
 
 
@@ -26,6 +28,11 @@ class TensorSource(Protocol):
 
     def check(self, name: str) -> None:
         """Raise `StartupError` if `read` would not know the tensor's format, or its values."""
+
+    def format_of(self, name: str) -> StoredFormat: ...
+
+    def read_stored(self, name: str, start: int, stop: int | None) -> NDArray[np.uint8]:
+        """Return the bytes of ``tensor[start:stop]`` as they are stored: ``[rows, bytes]``."""
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         """Return ``tensor[start:stop]`` as a new array, widened from the format it is stored in."""

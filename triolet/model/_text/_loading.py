@@ -13,6 +13,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from triolet._errors import StartupError
+from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._files import read_optional_json
 from triolet.model._text._template import ChatTemplate
 from triolet.model._text._tokenizer import Tokenizer
@@ -37,6 +38,13 @@ _UNSUPPORTED_OPTIONS = {
     "typical_p": 1,
 }
 _NO_DEFAULT = "{{ raise_exception('the model has templates by name, but no default one') }}"
+
+
+def load_text(checkpoint: Checkpoint, template: str | None) -> tuple[Tokenizer, dict[str, Any]]:
+    """Return a model's tokenizer, and the options that its makers recommend."""
+    folder, vocab_size = checkpoint.folder, checkpoint.architecture.vocab_size
+    tokenizer = load_tokenizer(folder, vocab_size, checkpoint.end_tokens, template)
+    return tokenizer, load_default_options(folder)
 
 
 def load_tokenizer(

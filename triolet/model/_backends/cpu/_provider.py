@@ -44,9 +44,10 @@ class CpuProvider:
     def default_dtype(self, device: str) -> str:
         return "bfloat16"
 
-    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
+    def estimate_bytes(self, checkpoint: Checkpoint, compute: Compute) -> int:
         from triolet.model._backends.cpu._backend import measure
 
+        model = checkpoint.architecture
         size, is_compiled = measure(model, _choose_formats(model, compute), compute.num_threads)
         size += 5 * MAX_STEP_DRAWS * model.vocab_size  # Scores are made from a copy of the logits.
         return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)

@@ -11,7 +11,6 @@ from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
 from triolet.model._backends._provider import Compute
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
 
 if TYPE_CHECKING:
     from triolet.model._backends.torch._backend import TorchBackend
@@ -44,7 +43,8 @@ class TorchProvider:
         # Devices before Ampere have no bfloat16. PyTorch emulates it slowly, and Triton refuses.
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
 
-    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
+    def estimate_bytes(self, checkpoint: Checkpoint, compute: Compute) -> int:
+        model = checkpoint.architecture
         library = 0 if "torch" in sys.modules else _IMPORT_BYTES
         if compute.device != "cpu":
             return library + _CUDA_BYTES

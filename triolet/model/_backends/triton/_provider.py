@@ -14,7 +14,6 @@ from triolet.model._backends._backend import Backend, warmed
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch._provider import TorchProvider, open_torch
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
 
 _logger = logging.getLogger("triolet")
 
@@ -41,8 +40,8 @@ class TritonProvider(TorchProvider):
                 "the triton back end needs a CUDA device that PyTorch can use; leave out --backend"
             )
 
-    def estimate_bytes(self, model: Architecture, compute: Compute) -> int:
-        return super().estimate_bytes(model, compute) + _TRITON_BYTES
+    def estimate_bytes(self, checkpoint: Checkpoint, compute: Compute) -> int:
+        return super().estimate_bytes(checkpoint, compute) + _TRITON_BYTES
 
     def open(
         self,
