@@ -1,13 +1,16 @@
 """A model whose output depends on what is in its blocks, so that a wrong block changes the text."""
 
+import math
 import zlib
 from array import array
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
 from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
+from triolet.model._drafting._model import DraftedModel, DraftLimits
 from triolet.model._text._calls import HERMES, spell_out_tools
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._runtime import Runtime
@@ -63,6 +66,7 @@ class FakeModel:
 
     block_bytes = 4 * BLOCK_TOKENS
     attention_break_even = 1000
+    has_draft_model = False
     script = None  # If set, the text of every reply.
     nan_token = None  # If set, no draw after this token works.
 
@@ -109,6 +113,51 @@ class FakeModel:
             return next_token(history, span.sampling)
         position = len(history) - span.num_prompt_tokens
         return self.script.encode()[position] if position < len(self.script.encode()) else END
+
+
+class FakeDraftModel(FakeModel):
+    """Guesses the letter after the last, unless a test gives it another way to guess."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.guess = lambda history, sampling: (97 + (history[-1] - 96) % 7, 0.9)
+        self.misreads = []  # It can't raise these, since a draft model's errors are survived.
+
+    def _draw(self, span):
+        stored = array("i", b"".join(self.blocks[block] for block in span.blocks))
+        if stored[: span.start] != span.tokens[: span.start]:
+            self.misreads.append(span)
+        if not span.num_draws:
+            return SpanResult()
+        token, confidence = self.guess(stored[: len(span.tokens)], span.sampling)
+        return SpanResult([token], [[(token, math.log(confidence))]])
+
+
+class FakePair(DraftedModel):
+    """A fake model with a fake draft model, whose steps take time on a clock of their own.
+
+    Attributes:
+        costs: For each of the two, the seconds that a step takes and that each row adds.
+        steps: For each of the two, how many tokens each span of each step computed.
+        before_step: It is called with the model that is about to run, and its step.
+    """
+
+    def __init__(self, *sizes, max_context=2**20, vocab_size=FakeTokenizer.vocab_size):
+        self.served, self.draft = FakeModel(*sizes), FakeDraftModel(*sizes)
+        self.costs = {self.served: (1, 0.03), self.draft: (0.1, 0.01)}
+        self.steps = {self.served: [], self.draft: []}
+        self.before_step = lambda model, step: None
+        self.now = 0
+        for model in self.costs:
+            model.run = partial(self._run_timed, model, model.run)
+        limits = DraftLimits(max_context=max_context, vocab_size=vocab_size)
+        super().__init__(self.served, self.draft, limits, lambda: self.now)
+
+    def _run_timed(self, model, run, step):
+        self.before_step(model, step)
+        self.steps[model].append([len(span.tokens) - span.start for span in step.spans])
+        self.now += self.costs[model][0] + self.costs[model][1] * sum(self.steps[model][-1])
+        return run(step)
 
 
 class FakeWorker:

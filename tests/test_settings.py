@@ -32,6 +32,7 @@ def test_times(written, seconds):
         ("max_running", 0),
         ("threads", 1.5),
         ("backend", "gpu"),
+        ("draft_model", ""),
         ("revision", ""),
         ("revision", "../main"),
     ],
@@ -58,6 +59,11 @@ def test_a_bad_way_to_compute_is_refused_with_its_flag_and_value(name, value):
         match=rf"--{name} \({name}=\): ({value!r} is not|it must be .*, not {value!r}$)",
     ):
         RuntimeSettings(**{name: value})
+
+
+def test_a_draft_model_needs_speculation():
+    with pytest.raises(triolet.StartupError, match=r"--draft-model .* --no-speculate"):
+        triolet.open_runtime("unused", draft_model="unused", no_speculate=True)
 
 
 def test_flags_come_before_variables(monkeypatch):

@@ -7,12 +7,12 @@ import math
 import os
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 
 import trio
 
 from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import BLOCK_TOKENS
+from triolet._protocol import BLOCK_TOKENS, Model
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
 from triolet._system._cgroups import free_bytes, usable_cores
 from triolet._system._memory import resident_bytes, trim_heap
@@ -36,6 +36,7 @@ def open_runtime(
     backend: str | None = None,
     quantize: str | None = None,
     no_speculate: bool | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
     max_context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     memory_budget: str | int | None = None,
@@ -104,6 +105,8 @@ def _load(
     check_cancelled: Callable[[], None],
 ) -> Callable[[], Runtime]:
     # Imported here, so that `import triolet` is quick and these count against the budget.
+    from triolet.model._drafting._loading import open_draft_checkpoint
+    from triolet.model._drafting._model import DraftedModel
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
@@ -124,16 +127,21 @@ def _load(
         read_sampling(defaults, tokenizer.vocab_size)
     except InvalidRequestError as error:
         raise StartupError(f"generation_config.json is wrong: {error}") from None
+    draft = None
+    if settings.draft_model:
+        draft = open_draft_checkpoint(settings.draft_model, checkpoint, tokenizer, compute)
     trim_heap()
-    to_load = estimate_bytes(checkpoint, compute)
+    to_load = estimate_bytes(checkpoint, compute) + (draft.estimate_bytes() if draft else 0)
     held = max(0, resident_bytes() - baseline)
     budget = _settle_budget(
         settings.memory_budget, _division.least_budget(held + to_load, max_context), held
     )
 
-    model = load_model(checkpoint, compute, check_cancelled)
     loaded.callback(trim_heap)
-    loaded.callback(model.close)
+    model = loaded.enter_context(closing(load_model(checkpoint, compute, check_cancelled)))
+    models = [model]
+    if draft:
+        models.append(loaded.enter_context(closing(draft.load(check_cancelled))))
     storage = Storage()
     if settings.cache_dir or settings.cache_url:
         identity = identify(checkpoint, model, check_cancelled)
@@ -142,19 +150,24 @@ def _load(
             open_storage(settings, identity, model.block_bytes, has_spare_core=not is_crowded)
         )
     trim_heap()
-    host_weights = model.weight_bytes if model.pool_on_host else 0
-    not_yet_resident = model.transient_bytes + storage.staging_bytes
+    host_weights = sum(each.weight_bytes for each in models) if model.pool_on_host else 0
+    not_yet_resident = sum(each.transient_bytes for each in models) + storage.staging_bytes
     division = _division.divide(
         budget,
         # The rest of an embedding program may have shrunk meanwhile.
         resident=max(resident_bytes() - baseline, host_weights) + not_yet_resident,
-        block_bytes=model.block_bytes,
+        block_bytes=sum(each.block_bytes for each in models),
         device_blocks=None if model.pool_on_host else model.max_blocks,
         max_context=max_context,
         max_requests=settings.max_running + settings.max_waiting,
     )
-    model.allocate(division.num_blocks)
+    for each in models:
+        each.allocate(division.num_blocks)
     logger.info("loaded %s: %s", name, model.description)
+    served: Model = model
+    if draft:
+        served = DraftedModel(model, models[1], draft.limits)
+        logger.info("loaded the draft model %s: %s", settings.draft_model, models[1].description)
     logger.info("%s", division.describe(host_weights))
     if (pool_tokens := division.num_blocks * BLOCK_TOKENS) < max_context:
         logger.warning(
@@ -162,8 +175,8 @@ def _load(
         )
     return lambda: Runtime(
         name=name,
-        model=model,
-        worker=ThreadWorker(thread, model),
+        model=served,
+        worker=ThreadWorker(thread, served),
         tokenizer=tokenizer,
         defaults=defaults,
         max_context=max_context,

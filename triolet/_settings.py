@@ -112,6 +112,12 @@ def _folder(value: str | os.PathLike[str]) -> str:
     return path
 
 
+def _model(value: str | os.PathLike[str]) -> str:
+    if not (name := os.fsdecode(value)) or "\0" in name:
+        raise ValueError(f"{name!r} is not the name of a model")
+    return name
+
+
 def _cache_url(value: object) -> str:
     """No error quotes the URL, which may hold a password."""
     url = re.sub(r"^valkey", "redis", str(value).strip())
@@ -157,7 +163,10 @@ class RuntimeSettings:
         _choice("auto", "torch", "cpu", "triton"), "auto", "NAME", "auto, torch, cpu or triton."
     )
     quantize: str | None = _setting(_choice("int8"), None, "int8", "Quantize weights at load.")
-    no_speculate: bool = _setting(_switch, False, "", "Turn speculation by prompt lookup off.")
+    no_speculate: bool = _setting(_switch, False, "", "Turn speculation off.")
+    draft_model: str | None = _setting(
+        _model, None, "MODEL", "A small model with the same vocabulary, for speculation."
+    )
     max_context: int | None = _setting(
         _integer(2), None, "N", "Tokens of a prompt and its reply. Default: the model's."
     )
@@ -196,6 +205,13 @@ class RuntimeSettings:
     stall_timeout: float = _setting(
         _timeout, "60s", "TIME", "Patience with a client that reads nothing."
     )
+
+    def __attrs_post_init__(self) -> None:
+        if self.draft_model and self.no_speculate:
+            raise StartupError(
+                "--draft-model (draft_model=) is for speculation, which --no-speculate "
+                "(no_speculate=) turns off; leave out one of them"
+            )
 
 
 @attrs.frozen(kw_only=True)

@@ -13,6 +13,7 @@ from triolet._protocol._prompts import (
 from triolet._protocol._steps import (
     BLOCK_TOKENS,
     BrokenModelError,
+    DraftRequest,
     Ids,
     Model,
     Sampling,
@@ -33,6 +34,7 @@ __all__ = [
     "CallFormat",
     "Chat",
     "Constraint",
+    "DraftRequest",
     "Grammar",
     "Ids",
     "Message",

@@ -1,7 +1,8 @@
 """What the runtime asks the model to compute, and what it gets back.
 
 A *step* is one pass through the model. It has a *span* for each reply that it advances. A *draw*
-is the choice of one token from the logits at one position.
+is the choice of one token from the logits at one position. A *draft* is a guess at a reply's next
+tokens, which a step checks by drawing after each of them.
 """
 
 from __future__ import annotations
@@ -57,11 +58,20 @@ class ScoreRequest:
 
 
 @attrs.frozen(eq=False)
+class DraftRequest:
+    """Lets the model add a draft of its own to a span. The span's blocks have room for it."""
+
+    max_tokens: int
+    hit_rate: float  # How often its guesses for this reply have lately been right.
+
+
+@attrs.frozen(eq=False)
 class Span:
     """One reply's share of a step: compute ``tokens[start:]``, then draw at its last positions.
 
     The draw after position ``p`` depends only on ``tokens[: p + 1]``, ``sampling`` and ``mask``.
-    From position ``start`` on, the blocks may hold anything beforehand, NaN included.
+    From position ``start`` on, the blocks may hold anything beforehand, NaN included. A span that
+    has no tokens from there on computes nothing.
     """
 
     tokens: Ids  # The whole sequence so far.
@@ -72,6 +82,7 @@ class Span:
     sampling: Sampling
     mask: bytes | None = None  # Bit t % 8 of byte t // 8 is set where token t may be drawn.
     scoring: ScoreRequest | None = None
+    drafting: DraftRequest | None = None
 
 
 @attrs.frozen(eq=False)
@@ -94,11 +105,13 @@ class SpanResult(NamedTuple):
         tokens: One for each draw, up to the first draw that failed.
         scores: One for each of those tokens, if the span asked for them.
         error: Why a draw failed, if one did. The other spans of the step are not affected.
+        draft: The tokens that the model added, if it was asked to. Each of them had one more draw.
     """
 
     tokens: Sequence[int] = ()
     scores: Sequence[TokenScore] = ()
     error: str | None = None
+    draft: Sequence[int] = ()
 
 
 class BrokenModelError(Exception):
@@ -112,7 +125,8 @@ class Model(Protocol):
     def num_blocks(self) -> int: ...
 
     @property
-    def block_bytes(self) -> int: ...
+    def block_bytes(self) -> int:
+        """The size of what `read_block` and `write_block` copy."""
 
     @property
     def max_step_tokens(self) -> int:
@@ -125,6 +139,10 @@ class Model(Protocol):
     @property
     def attention_break_even(self) -> int:
         """The position at which a token's attention is as much work as its matrix products."""
+
+    @property
+    def has_draft_model(self) -> bool:
+        """Whether it makes any use of a `DraftRequest`."""
 
     def run(self, step: Step) -> Sequence[SpanResult]:
         """Return a result for each span.

@@ -25,6 +25,8 @@ class LoadedModel:
         compute: The settings as they turned out, with no "auto" left in them.
     """
 
+    has_draft_model = False
+
     def __init__(self, architecture: Architecture, backend: Backend[Any], compute: Compute) -> None:
         self._backend = backend
         self._pool: Pool | None = None

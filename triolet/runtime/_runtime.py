@@ -89,7 +89,7 @@ class Runtime:
         cache_size = settings.cache_size
         self._cache = PrefixCache(
             BlockPool(model.num_blocks),
-            max_idle=model.num_blocks if cache_size is None else cache_size // model.block_bytes,
+            max_idle=model.num_blocks if cache_size is None else cache_size // division.block_bytes,
             ttl=settings.cache_ttl,
         )
         scheduler = Scheduler(

@@ -8,8 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.fakes import FakeModel, expected_tokens
-from triolet._protocol import BLOCK_TOKENS, Sampling
+from tests.fakes import FakeModel, FakePair, expected_tokens
+from triolet._protocol import BLOCK_TOKENS, Sampling, Step
 from triolet.runtime._cache._lease import Lease
 from triolet.runtime._cache._pool import BlockPool
 from triolet.runtime._cache._trie import PrefixCache
@@ -58,14 +58,16 @@ class Machine(RuleBasedStateMachine):
         max_running=st.integers(1, 6),
         step_tokens=st.sampled_from([5, 16, 64]),
         step_draws=st.sampled_from([2, 12]),
-        speculate=st.booleans(),
+        speculate=st.sampled_from([None, "by lookup", "with a model", "with a model"]),
     )
     def start(self, num_blocks, max_idle, max_running, step_tokens, step_draws, speculate):
-        self.model = FakeModel(num_blocks, step_tokens, step_draws)
+        sizes = num_blocks, step_tokens, step_draws
+        self.pair = FakePair(*sizes, max_context=90) if speculate == "with a model" else None
+        self.model = self.pair or FakeModel(*sizes)
         self.pool = BlockPool(num_blocks)
         self.cache = PrefixCache(self.pool, max_idle=max_idle, ttl=TTL)
         self.scheduler = Scheduler(
-            self.model, self.cache, max_running=max_running, speculate=speculate
+            self.model, self.cache, max_running=max_running, speculate=bool(speculate)
         )
         self.max_idle, self.max_running = max_idle, max_running
         self.open, self.plan, self.now = {}, None, 0.0
@@ -167,6 +169,28 @@ class Machine(RuleBasedStateMachine):
         )
         self.release_leavers()
 
+    @precondition(lambda self: self.pair and self.plan is None)
+    @rule(which=index, after=st.integers(0, 2), fails=st.booleans())
+    def interrupt_the_draft_model(self, which, after, fails):
+        """In the middle of a step, a reply leaves, or the draft model raises with a mess made."""
+        countdown = iter(range(after, -99, -1))
+
+        def before_step(model, step):
+            if model is not self.pair.draft or next(countdown):
+                return
+            if fails:
+                FakeModel.run(model, Step(step.spans, bytearray(b"\1" * len(step.spans))))
+                raise MemoryError
+            sequence = pick(plan.sequences, which)
+            sequence.lifecycle.process(Event.LEAVE)
+            step.left[plan.sequences.index(sequence)] = 1
+
+        self.begin_step()
+        if plan := self.plan:
+            self.pair.before_step = before_step
+            self.end_step(fails=False)
+            self.pair.before_step = lambda model, step: None
+
     @rule(count=st.integers(1, 25))
     def run(self, count):
         if self.plan is not None:
@@ -223,8 +247,13 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_published_block_holds_its_own_tokens(self):
+        model = self.pair.served if self.pair else self.model
         for node in self.cache.nodes():
-            assert self.model.blocks[node.block].tobytes() == node.key[1]
+            assert model.blocks[node.block].tobytes() == node.key[1]
+
+    @invariant()
+    def the_draft_model_reads_only_what_it_has_computed(self):
+        assert not (self.pair and self.pair.draft.misreads)
 
     @invariant()
     def every_reply_is_what_it_would_be_alone(self):
@@ -249,6 +278,7 @@ class Machine(RuleBasedStateMachine):
                 sequence.lifecycle.process(Event.RESUME)
         self.run(count=80 * len(self.open) + 1)
         self.every_reply_is_what_it_would_be_alone()
+        self.the_draft_model_reads_only_what_it_has_computed()
         for sequence in list(self.open):
             assert sequence.finish_reason == "length"
             self.end(sequence)

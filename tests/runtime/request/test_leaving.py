@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 import triolet
-from tests.fakes import FakeModel, FakeWorker, expected_tokens, open_fake_runtime
+from tests.fakes import FakeModel, FakePair, FakeWorker, expected_tokens, open_fake_runtime
 from triolet._protocol import BrokenModelError, Sampling
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._request._request import Request
@@ -79,8 +79,14 @@ class CancelAtStep(trio.abc.Instrument):
             self.scope.cancel()
 
 
-@pytest.mark.parametrize("max_running", [1, 2], ids=["from the queue", "sharing a prefix"])
-async def test_cancelling_at_every_checkpoint(autojump_clock, no_collector, max_running):
+@pytest.mark.parametrize(
+    ("max_running", "make_model"),
+    [(1, FakeModel), (2, FakeModel), (2, FakePair)],
+    ids=["from the queue", "sharing a prefix", "with a draft model"],
+)
+async def test_cancelling_at_every_checkpoint(
+    autojump_clock, no_collector, max_running, make_model
+):
     """Nothing stays leased, no task or object is left, and the other request doesn't notice."""
 
     async def stay(runtime):
@@ -89,7 +95,7 @@ async def test_cancelling_at_every_checkpoint(autojump_clock, no_collector, max_
 
     was_cancelled = []
     for number in range(1, 100):
-        async with open_fake_runtime(max_running=max_running) as runtime:
+        async with open_fake_runtime(FakeWorker(make_model()), max_running=max_running) as runtime:
             await trio.testing.wait_all_tasks_blocked()
             num_idle_tasks = count_tasks()
             async with trio.open_nursery() as nursery:

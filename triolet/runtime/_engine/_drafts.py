@@ -1,50 +1,40 @@
-"""Speculation by prompt lookup: guess that the text goes on as it did before."""
+"""Chooses where a reply's next draft comes from: a lookup in its own text, or a draft model."""
 
 from __future__ import annotations
 
-from array import array
-
 import attrs
 
-from triolet._protocol import Ids
+from triolet._protocol import DraftRequest, Ids, Span
+from triolet.runtime._engine._lookup import PromptLookup
 
-NGRAM_SIZES = (8, 3)  # Longest first. Shorter matches are wrong more often than right.
-LOOKBACK = 16384  # Tokens searched, so that a step's cost doesn't grow with the context.
-MAX_PAUSE = 32
+FIRST_HIT_RATE = 0.7
+HIT_RATE_MEMORY = 24  # The hit rate mostly reflects this many of the latest guesses.
 
 
 @attrs.define
 class Drafter:
-    """Proposes more after each right draft, and pauses for longer after each useless one."""
+    """Remembers how both kinds of draft have fared in one reply."""
 
-    _length: int = 2
-    _pause: int = 0
-    _next_pause: int = 1
+    _lookup: PromptLookup = attrs.field(factory=PromptLookup)
+    _hit_rate: float = FIRST_HIT_RATE
+    _is_model_drafting: bool = True  # Whether the draft model used the room that it last had.
 
-    def propose(self, tokens: Ids, most: int) -> Ids:
-        if self._pause:
-            self._pause -= 1
-            return array("i")
-        start = _after_last_match(tokens[-LOOKBACK:])
-        return array("i") if start is None else tokens[start:][: min(most, self._length)]
+    def propose(self, tokens: Ids, most: int, model_most: int) -> tuple[Ids, DraftRequest | None]:
+        """Return what a lookup found, or else ask the draft model for up to *model_most* tokens.
 
-    def observe(self, num_drafted: int, num_accepted: int) -> None:
-        if num_accepted == num_drafted:
-            self._length = max(self._length, 2 * num_drafted)
-        else:
-            self._length = max(2, num_accepted)
-        if num_accepted:
-            self._next_pause = 1
-        else:
-            self._pause = self._next_pause
-            self._next_pause = min(2 * self._next_pause, MAX_PAUSE)
+        A draft model guesses better than a short match, so it gives way only to a long one.
+        """
+        needs_long_match = model_most > 0 and self._is_model_drafting
+        found = self._lookup.propose(tokens, most, needs_long_match=needs_long_match)
+        if found or not model_most:
+            return found, None
+        return found, DraftRequest(model_most, self._hit_rate)
 
-
-def _after_last_match(tokens: Ids) -> int | None:
-    """The negative index of what followed the latest earlier occurrence of the last tokens."""
-    data, width = tokens.tobytes(), tokens.itemsize
-    for size in NGRAM_SIZES:
-        found = data.rfind(data[-size * width :], 0, len(data) - width)
-        if found >= 0 and found % width == 0:
-            return found // width + size - len(tokens)
-    return None
+    def observe(self, span: Span, num_drafted: int, num_accepted: int) -> None:
+        if span.drafting is not None:
+            self._is_model_drafting = num_drafted > 0
+            # The guesses after a wrong one were never put to the test.
+            for index in range(min(num_drafted, num_accepted + 1)):
+                self._hit_rate += ((index < num_accepted) - self._hit_rate) / HIT_RATE_MEMORY
+        elif num_drafted:
+            self._lookup.observe(num_drafted, num_accepted)

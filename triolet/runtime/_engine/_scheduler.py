@@ -14,17 +14,17 @@
 from __future__ import annotations
 
 import collections.abc
-from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import attrs
 
-from triolet._protocol import Grammar, Ids, Model, ScoreRequest, Span, SpanResult, Step
+from triolet._protocol import Grammar, Model, Span, SpanResult, Step
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._pacer import Pacer
 from triolet.runtime._engine._sequence import Sequence
+from triolet.runtime._engine._spans import decoding_spans, first_draw, make_span
 from triolet.runtime._engine._states import Event, State
 from triolet.runtime._observe._statistics import TokenStatistics
 
@@ -62,6 +62,7 @@ class Scheduler:
         self._max_speculative_rows = (
             min(MAX_SPECULATIVE_ROWS, self._max_tokens, self._max_draws) if speculate else 0
         )
+        self._has_draft_model = model.has_draft_model
         self._pacer = Pacer(model.attention_break_even)
         self._sequences: dict[Sequence, None] = {}  # Oldest first.
         self._suspects: set[Sequence] = set()  # Those of a failed step, not yet tried alone.
@@ -183,12 +184,8 @@ class Scheduler:
         if len(decoding) > room:  # They take turns.
             decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:room]
 
-        spans = {}
         spare_rows = 0 if prefilling else self._max_speculative_rows - len(decoding)
-        for sequence in decoding:
-            draft = self._draft(sequence, spare_rows)
-            spare_rows -= len(draft)
-            spans[sequence] = _span(sequence, sequence.tokens + draft)
+        spans = decoding_spans(decoding, spare_rows, has_draft_model=self._has_draft_model)
 
         work = self._pacer.prefill_allowance(sum(map(self._work, spans.values())))
         num_tokens = self._max_tokens - len(decoding)
@@ -204,9 +201,9 @@ class Scheduler:
             fitting = max(1, self._pacer.tokens_within(sequence.num_computed, work))
             size = min(sequence.num_missing, fitting, num_tokens)
             is_full = size < sequence.num_missing
-            end = min(sequence.num_computed + size, _first_draw(sequence) + num_draws)
+            end = min(sequence.num_computed + size, first_draw(sequence) + num_draws)
             if size:
-                spans[sequence] = span = _span(sequence, sequence.tokens[:end])
+                spans[sequence] = span = make_span(sequence, sequence.tokens[:end])
                 work -= self._work(span)
                 num_tokens -= size
                 num_draws -= span.num_draws
@@ -223,20 +220,12 @@ class Scheduler:
         step = Step(tuple(spans.values()), bytearray(len(spans)))
         return Plan(tuple(spans), step, grammars, is_full)
 
-    def _draft(self, sequence: Sequence, spare_rows: int) -> Ids:
-        most = min(spare_rows, sequence.max_length - len(sequence.tokens) - 1)
-        if most > 0 and sequence.grammar is None:  # A mask is for one position only.
-            draft = sequence.drafter.propose(sequence.tokens, most)
-            if sequence.lease.grow(len(sequence.tokens) + len(draft)):
-                return draft
-        return array("i")
-
     def _work(self, span: Span) -> float:
         return self._pacer.work(span.start, len(span.tokens) - span.start)
 
     def _advance(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         num_before = len(sequence.tokens)
-        draft = span.tokens[num_before:]
+        draft = result.draft or span.tokens[num_before:]
         num_known = len(span.scoring.known) if span.scoring else 0
         for index, token in enumerate(result.tokens[num_known:]):
             if ending := sequence.append(token):
@@ -253,32 +242,10 @@ class Scheduler:
             sequence.scores.extend(result.scores[: len(sequence.tokens) - sequence.scores.end])
         num_new = len(sequence.tokens) - num_before
         self._counts["generated"] += num_new
+        sequence.drafter.observe(span, len(draft), num_new - 1)
         if draft:
-            sequence.drafter.observe(len(draft), num_new - 1)
             self._counts["drafted"] += len(draft)
             self._counts["accepted"] += num_new - 1
-        sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens))
+        sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens) + len(result.draft))
         sequence.num_reached = max(sequence.num_reached, sequence.num_computed)
         sequence.lease.publish(sequence.tokens, sequence.num_computed)
-
-
-def _first_draw(sequence: Sequence) -> int:
-    """The first position whose logits are needed."""
-    return (len(sequence.tokens) if sequence.scores is None else sequence.scores.end) - 1
-
-
-def _span(sequence: Sequence, tokens: Ids) -> Span:
-    first, scoring = _first_draw(sequence), None
-    if sequence.scores is not None:
-        scoring = ScoreRequest(
-            sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1]
-        )
-    return Span(
-        tokens=tokens,
-        start=sequence.num_computed,
-        blocks=sequence.lease.blocks[:],
-        num_prompt_tokens=sequence.num_prompt_tokens,
-        num_draws=max(0, len(tokens) - first),
-        sampling=sequence.sampling,
-        scoring=scoring,
-    )

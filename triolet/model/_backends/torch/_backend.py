@@ -148,6 +148,7 @@ class TorchBackend:
         states = {  # Of the spans that are still here, by index: [tokens, hidden_size].
             i: embedding[self._ids(span.tokens[span.start :])] * model.embedding_scale
             for i, span in enumerate(step.spans)
+            if span.start < len(span.tokens)
         }
         for layer in model.layers:
             states = {i: state for i, state in states.items() if not step.left[i]}

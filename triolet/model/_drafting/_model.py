@@ -1,0 +1,200 @@
+"""Presents the served model and a draft model together as one `Model`."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from triolet._protocol import BLOCK_TOKENS, Model, Sampling, ScoreRequest, Span, SpanResult, Step
+from triolet.model._drafting._policy import Draft, DraftPolicy
+from triolet.model._drafting._progress import DraftProgress
+
+_logger = logging.getLogger("triolet")
+
+# The draft model catches up by at most this many tokens in a step, which takes it about as long as
+# that step takes a model ten times its size. It is more than a reply grows between two trials.
+CATCH_UP_ROWS = 64
+
+_CONFIDENCE = ScoreRequest(num_top=0, known=())
+_EMPTY_SPAN = Span(array("i"), 0, array("i"), 0, 0, Sampling())
+
+
+@attrs.frozen(kw_only=True)
+class DraftLimits:
+    """Says which tokens the two models can exchange."""
+
+    max_context: int  # The draft model's.
+    vocab_size: int  # The smaller of the two, which differ only by padding.
+
+
+class DraftedModel:
+    """Adds drafts to the spans that have room for one, and has the served model check them.
+
+    The two models have pools with the same block ids, so whoever holds a block holds it in both.
+    The draft model computes nothing until a span has room for a draft. It then catches up with that
+    reply, by a bounded piece in each step. Tiers store only the served model's blocks.
+
+    Every token and score in a result is the served model's own, so nothing that the draft model
+    does can change a reply.
+    """
+
+    has_draft_model = True
+
+    def __init__(
+        self,
+        served: Model,
+        draft_model: Model,
+        limits: DraftLimits,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        assert draft_model.num_blocks == served.num_blocks
+        self.num_blocks, self.block_bytes = served.num_blocks, served.block_bytes
+        self.max_step_tokens, self.max_step_draws = served.max_step_tokens, served.max_step_draws
+        self.attention_break_even = served.attention_break_even
+        self._served = served
+        self._draft_model = draft_model
+        self._limits = limits
+        self._clock = clock
+        self._progress = DraftProgress(served.num_blocks)
+        self._policy = DraftPolicy()
+        self._has_warned = False
+
+    def run(self, step: Step) -> Sequence[SpanResult]:
+        drafts = {}  # Each leads to the index of its span.
+        for index, span in enumerate(step.spans):
+            self._progress.forget(span.blocks, span.start, len(span.tokens))
+            room = self._limits.max_context - len(span.tokens) + 1
+            if (asked := span.drafting) and room > 0:
+                most = min(asked.max_tokens, room)
+                drafts[self._policy.new_draft(most, asked.hit_rate, span.sampling)] = index
+        if not drafts:
+            return self._served.run(step)
+        self._fill(step, drafts)
+        return self._check(step, drafts)
+
+    def trim(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._progress.forget_block(block)
+        self._served.trim(blocks)
+        self._draft_model.trim(blocks)
+
+    def read_block(self, block: int, into: memoryview) -> None:
+        self._served.read_block(block, into)
+
+    def write_block(self, block: int, data: memoryview) -> None:
+        self._progress.forget_block(block)
+        self._served.write_block(block, data)
+
+    def _fill(self, step: Step, drafts: Mapping[Draft, int]) -> None:
+        """Run steps of the draft model for as long as another guess is worth its time."""
+        chosen = self._policy.begin(list(drafts), _count_rows(step))
+        spans = self._first_spans({draft: step.spans[drafts[draft]] for draft in chosen})
+        while spans:
+            results = self._guess(step, {drafts[draft]: span for draft, span in spans.items()})
+            asked = [d for d, span in spans.items() if span.num_draws and not step.left[drafts[d]]]
+            growing = []
+            for draft in asked:
+                if guess := self._read_guess(results[drafts[draft]]):
+                    draft.add(*guess)
+                    growing.append(draft)
+            if asked and not growing and not any(step.left):  # Its logits may all be NaN.
+                self._policy.rest()
+            spans = {
+                draft: _followed_by(spans[draft], draft.tokens[-1])
+                for draft in self._policy.worth_extending(growing)
+            }
+
+    def _read_guess(self, result: SpanResult) -> tuple[int, float] | None:
+        """Return the token that the draft model drew and its probability, if they are usable."""
+        if not result.tokens:
+            return None
+        [(token, logprob)] = result.scores[0]
+        is_usable = token < self._limits.vocab_size and not math.isnan(logprob)
+        return (token, math.exp(logprob)) if is_usable else None
+
+    def _first_spans(self, wanted: Mapping[Draft, Span]) -> dict[Draft, Span]:
+        """Share one step among the replies, nearest first. Those that it reaches get a guess."""
+        starts = {
+            draft: min(self._progress.first_missing(span.blocks), span.start)
+            for draft, span in wanted.items()
+        }
+        room = min(CATCH_UP_ROWS, self._draft_model.max_step_tokens)
+        spans, first_blocks = {}, set()
+        for draft in sorted(wanted, key=lambda draft: wanted[draft].start - starts[draft]):
+            span, start = wanted[draft], starts[draft]
+            tokens, block = span.tokens[: start + room], span.blocks[start // BLOCK_TOKENS]
+            # Replies that start in the same block share it, and only one of them may write to it.
+            if not room or block in first_blocks or max(tokens[start:]) >= self._limits.vocab_size:
+                continue
+            first_blocks.add(block)
+            room -= len(tokens) - start
+            spans[draft] = Span(
+                tokens=tokens,
+                start=start,
+                blocks=span.blocks,
+                num_prompt_tokens=span.num_prompt_tokens,
+                num_draws=int(len(tokens) == len(span.tokens)),
+                sampling=span.sampling,
+                scoring=_CONFIDENCE,
+            )
+        return spans
+
+    def _guess(self, step: Step, spans: Mapping[int, Span]) -> Sequence[SpanResult]:
+        """Run one step of the draft model, with these spans in the places of those of *step*.
+
+        The other places are filled with empty spans, so that the two steps can share their flags.
+        """
+        own = Step(tuple(spans.get(i, _EMPTY_SPAN) for i in range(len(step.spans))), step.left)
+        for span in spans.values():  # If it is cut short, it may leave anything there.
+            self._progress.forget(span.blocks, span.start, len(span.tokens))
+        started = self._clock()
+        try:
+            results = self._draft_model.run(own)
+        except Exception:
+            if not self._has_warned:
+                _logger.warning("the draft model failed; replies go on without it", exc_info=True)
+            self._has_warned = True
+            self._policy.rest()
+            return [SpanResult()] * len(step.spans)
+        seconds = self._clock() - started
+        for index, span in spans.items():
+            if not step.left[index]:
+                self._progress.record(span.blocks, span.start, len(span.tokens))
+        # A reply has two rows after a draft that was all right. With more, it is catching up.
+        if not any(step.left) and (num_rows := _count_rows(own)) <= 2 * len(spans):
+            self._policy.guessing.observe(num_rows, seconds)
+        return results
+
+    def _check(self, step: Step, drafts: Mapping[Draft, int]) -> list[SpanResult]:
+        """Run the served model over the spans and their drafts, and learn from what it draws."""
+        spans = list(step.spans)
+        for draft, index in drafts.items():
+            span, guesses = spans[index], array("i", draft.tokens)
+            spans[index] = attrs.evolve(
+                span, tokens=span.tokens + guesses, num_draws=span.num_draws + len(guesses)
+            )
+            if guesses:  # The draft model has computed all but the last.
+                end = len(spans[index].tokens)
+                self._progress.forget(span.blocks, end - 1, end)
+        whole, started = Step(tuple(spans), step.left), self._clock()
+        results = list(self._served.run(whole))
+        if not any(step.left):
+            self._policy.checking.observe(_count_rows(whole), self._clock() - started)
+        for draft, index in drafts.items():
+            if not step.left[index]:
+                draft.learn(results[index].tokens)
+            results[index] = results[index]._replace(draft=draft.tokens)
+        return results
+
+
+def _count_rows(step: Step) -> int:
+    return sum(len(span.tokens) - span.start for span in step.spans)
+
+
+def _followed_by(span: Span, token: int) -> Span:
+    return attrs.evolve(span, tokens=span.tokens + array("i", [token]), start=len(span.tokens))

@@ -1,0 +1,59 @@
+"""Makes the spans of a step, and shares its spare rows among drafts."""
+
+from __future__ import annotations
+
+from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span
+from triolet.runtime._engine._sequence import Sequence
+
+
+def first_draw(sequence: Sequence) -> int:
+    """The first position whose logits are needed."""
+    return (len(sequence.tokens) if sequence.scores is None else sequence.scores.end) - 1
+
+
+def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = None) -> Span:
+    """Compute *tokens*, which are a start of the sequence's own, or all of those and a draft."""
+    first, scoring = first_draw(sequence), None
+    if sequence.scores is not None:
+        scoring = ScoreRequest(
+            sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1]
+        )
+    return Span(
+        tokens=tokens,
+        start=sequence.num_computed,
+        blocks=sequence.lease.blocks[:],
+        num_prompt_tokens=sequence.num_prompt_tokens,
+        num_draws=max(0, len(tokens) - first),
+        sampling=sequence.sampling,
+        scoring=scoring,
+        drafting=drafting,
+    )
+
+
+def decoding_spans(
+    decoding: list[Sequence], spare_rows: int, *, has_draft_model: bool
+) -> dict[Sequence, Span]:
+    """Give each sequence a span for its next token, with a draft or with room for the model's.
+
+    A draft model's steps are shared, so it drafts only if there is a spare row for every sequence.
+    """
+    share = spare_rows // len(decoding) if has_draft_model and decoding else 0
+    spans = {}
+    for sequence in decoding:
+        spans[sequence], num_rows = _decoding_span(sequence, spare_rows, share)
+        spare_rows -= num_rows
+    return spans
+
+
+def _decoding_span(sequence: Sequence, spare_rows: int, share: int) -> tuple[Span, int]:
+    """Also return how many of the spare rows it may take. The lease grows to have room for them."""
+    tokens = sequence.tokens
+    most = min(spare_rows, sequence.max_length - len(tokens) - 1)
+    if most > 0 and sequence.grammar is None:  # A mask is for one position only.
+        # A reply's first token must not wait for the draft model to read the prompt.
+        model_most = min(most, share) if len(tokens) > sequence.num_prompt_tokens else 0
+        found, drafting = sequence.drafter.propose(tokens, most, model_most)
+        num_rows = len(found) if drafting is None else drafting.max_tokens
+        if sequence.lease.grow(len(tokens) + num_rows):
+            return make_span(sequence, tokens + found, drafting), num_rows
+    return make_span(sequence, tokens[:]), 0
