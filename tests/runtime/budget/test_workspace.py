@@ -10,7 +10,7 @@ import trio
 
 from triolet import RequestTooLargeError
 from triolet._units import MIB
-from triolet.runtime._budget._workspace import Workspace
+from triolet.runtime._budget._workspace import TURN_SECONDS, Workspace
 
 
 def endless(size=0, on_piece=lambda: None):
@@ -35,7 +35,8 @@ async def test_a_short_chore_passes_any_number_of_long_ones(size):
     workspace, pieces = Workspace(24 * MIB), []
     async with trio.open_nursery() as nursery:
         for _ in range(200):
-            nursery.start_soon(workspace.run, endless(size, lambda: pieces.append(1)), "prompt", 9)
+            work = endless(size, lambda: pieces.append(1))
+            nursery.start_soon(workspace.run, work, "prompt", 0.05)
         await until(lambda: len(pieces) > 100)
         before = len(pieces)
         with trio.fail_after(20):
@@ -43,6 +44,27 @@ async def test_a_short_chore_passes_any_number_of_long_ones(size):
         assert 0 < workspace.used <= 24 * MIB
         nursery.cancel_scope.cancel()
     assert workspace.used == 0
+
+
+@pytest.mark.parametrize(("seconds", "size"), [(0, 0), (0.002, MIB), (0.05, MIB)])
+async def test_long_chores_that_wait_for_memory_leave_some_for_a_shorter_one(seconds, size):
+    workspace, turns = Workspace(24 * MIB), []
+
+    def oldest(allowance):
+        while True:
+            turns.append(1)
+            time.sleep(TURN_SECONDS)
+            allowance.pause()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(workspace.run, oldest, "prompt", 1)
+        await until(lambda: turns)
+        for _ in range(100):
+            nursery.start_soon(workspace.run, endless(15 * MIB), "prompt", 1)
+        await until(lambda: len(turns) > 150)  # Each that can begin has had a turn by now.
+        with trio.fail_after(20):
+            await workspace.run(lambda allowance: allowance.reserve(size), "prompt", seconds)
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_long_chore_does_not_starve():
@@ -83,7 +105,7 @@ async def test_chores_that_all_grow_end_in_turn_and_stay_within_the_workspace():
     with trio.fail_after(20):
         async with trio.open_nursery() as nursery:
             for number in range(12):
-                nursery.start_soon(workspace.run, grow, "prompt", 12 - number)
+                nursery.start_soon(workspace.run, grow, "prompt", (12 - number) / 1000)
     assert len(peaks) == 12 * 15
     assert 15 * MIB < max(peaks) <= 24 * MIB
 

@@ -15,6 +15,7 @@ from triolet._units import MIB
 from triolet.model._text._windows import WindowedEncoder
 from triolet.runtime._budget import _division
 from triolet.runtime._input import _grammars
+from triolet.runtime._input._messages import rough_length
 
 HI = [{"role": "user", "content": "Hi"}]
 LONG = "a!" * 80_000
@@ -68,6 +69,22 @@ async def test_long_text_lets_a_short_prompt_pass_and_stops_when_left(
     assert len(windows) == count
     assert sum(windows) < len(LONG)
     assert max(windows) < 3000
+
+
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        ([{"role": "user", "content": LONG}], {}),
+        ([{"role": "user", "content": [{"type": "text", "text": LONG}]}], {}),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": LONG}}]}], {}),
+        (HI, {"tools": [{"function": {"name": "f", "description": LONG}}]}),
+        (HI, {"chat_template_kwargs": {"documents": [0] * len(LONG)}}),
+    ],
+    ids=["content", "parts", "calls", "tools", "variables"],
+)
+def test_a_long_chat_is_known_for_one_wherever_its_text_is(messages, options):
+    assert rough_length(HI, {}) < 100
+    assert rough_length(messages, options) >= len(LONG)
 
 
 @pytest.mark.parametrize("method", ["tokenize", "generate"])

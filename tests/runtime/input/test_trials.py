@@ -5,6 +5,7 @@ import sys
 import pytest
 import trio
 
+from tests.runtime.budget.test_workspace import until
 from triolet import GenerationError
 from triolet._protocol import Constraint
 from triolet.model._text._calls import HERMES
@@ -32,7 +33,8 @@ class Scripted:
         return [sys.executable, "-IS", "-c", f"{start}\n{constraint.regex}"], b""
 
 
-async def test_one_slow_constraint_gets_one_trial_and_a_good_one_passes_it(tmp_path):
+async def test_one_slow_constraint_gets_one_trial_and_a_good_one_passes_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_trials, "QUICK_SECONDS", 600)  # However slowly Python starts.
     slow = f"while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)\n{dies_of('SIGXCPU')}"
     trials, verdicts = _trials.Trials(scripted := Scripted()), []
 
@@ -42,19 +44,20 @@ async def test_one_slow_constraint_gets_one_trial_and_a_good_one_passes_it(tmp_p
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(ask, slow)
-        await trio.sleep(0.1)
+        await until(lambda: scripted.tried)
         await ask(PASSES)
         (tmp_path / "go").touch()
     await ask(slow)
     assert (verdicts, scripted.tried) == ([5, None, None, None, None], [slow, PASSES])
 
 
-async def test_a_good_constraint_passes_several_slow_ones():
-    trials = _trials.Trials(Scripted())
+async def test_a_good_constraint_passes_several_slow_ones(monkeypatch):
+    trials = _trials.Trials(scripted := Scripted())
     async with trio.open_nursery() as nursery:
         for number in range(3):
             nursery.start_soon(trials.verdict, Constraint(regex=f"{HANGS} # {number}"), 0)
-        await trio.sleep(0.1)
+        await until(lambda: len(scripted.tried) == 3)
+        monkeypatch.setattr(_trials, "QUICK_SECONDS", 600)  # For the good one alone.
         with trio.fail_after(60):
             assert await trials.verdict(Constraint(regex=PASSES), 0) == 5
         nursery.cancel_scope.cancel()

@@ -9,6 +9,7 @@ round of the event loop, so a few chores that should need less than one may star
 
 The oldest may have two thirds of the workspace, and the others share the rest. So the oldest can
 always finish, and one that has to wait for memory gets it at the latest when it is the oldest.
+The longer a chore is, the more of the shared part it must leave free for shorter ones.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ T = TypeVar("T")
 TURN_SECONDS = 0.003
 MAX_OUT_OF_TURN = 4
 FIRST_BYTES = 128 * 1024  # For its thread, and so that a small chore never has to ask for more.
+MIDDLING_SECONDS = 0.05  # A chore this long must leave half of the shared part free.
 
 
 @attrs.define(eq=False)
@@ -160,9 +162,12 @@ class Workspace:
             chosen.begin_turn()
 
     def _fits(self, chore: _Chore, spare: int) -> bool:
-        """One that grows in the shared part must leave as much again, for smaller ones to pass."""
+        """One that grows in the shared part must leave room for smaller and shorter ones."""
         more = chore.wanted - chore.granted
-        return chore is self._chores[0] or not more or more + chore.wanted <= spare
+        if chore is self._chores[0] or not more:
+            return True
+        for_shorter = self._shared * chore.seconds / (chore.seconds + MIDDLING_SECONDS)
+        return more + max(chore.wanted, for_shorter) <= spare
 
 
 async def _in_thread(work: Callable[[], T], chore: _Chore, *, abandon_on_cancel: bool) -> T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,17 +23,24 @@ from triolet.runtime._input._constraints import MAX_TOOLS, read_tools
 MAX_MESSAGES = 10_000
 MAX_ARGUMENT_VALUES = 65_536  # In all of a chat's calls, since parsing multiplies their size.
 VALUE_BYTES = 128  # About what a parsed JSON value takes, apart from its text.
+VALUE_CHARACTERS = 20  # Checking and rendering a value takes as long as this much text.
+MAX_GUESSED_VALUES = 2000  # A prompt with more is long, whatever they hold.
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def rough_length(prompt: object) -> int:
-    """Guess the characters of a prompt that has not been checked, without looking deep into it."""
-    if not isinstance(prompt, list | tuple):
-        return len(prompt) if isinstance(prompt, str) else 0
-    contents = (each.get("content") for each in prompt[:MAX_MESSAGES] if isinstance(each, dict))
-    return 50 * len(prompt) + sum(len(each) for each in contents if isinstance(each, str))
+def rough_length(prompt: object, options: Mapping[str, Any]) -> int:
+    """Guess the characters of a prompt that has not been checked, from its first values."""
+    length, values = 0, [prompt, options.get("tools"), options.get("chat_template_kwargs")]
+    for value in values:  # The list grows meanwhile.
+        if isinstance(value, str):
+            length += len(value)
+        elif isinstance(value, dict | list | tuple):
+            length += VALUE_CHARACTERS * len(value)
+            members = value.values() if isinstance(value, dict) else value
+            values += itertools.islice(members, MAX_GUESSED_VALUES - len(values))
+    return length
 
 
 def read_chat(prompt: object, options: Mapping[str, Any], allowance: Allowance = UNLIMITED) -> Chat:

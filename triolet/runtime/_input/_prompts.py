@@ -124,9 +124,8 @@ class PromptReader:
                 raise InvalidRequestError(message, "messages") from None
 
         param = "prompt" if isinstance(prompt, str) else "messages"
-        return await self._workspace.run(
-            encode, param, SECONDS_PER_CHARACTER * rough_length(prompt)
-        )
+        seconds = SECONDS_PER_CHARACTER * rough_length(prompt, options)
+        return await self._workspace.run(encode, param, seconds)
 
     def _ids(self, name: str, ids: Sequence[Any]) -> Ids:
         last = self._tokenizer.vocab_size - 1
