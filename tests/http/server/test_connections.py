@@ -15,7 +15,7 @@ from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.http.clients import ENDLESS, Client, Site, encode, eventually, open_fake_site
 from triolet.http._dialects import openai
 from triolet.http._routes import _generation
-from triolet.http._server import _connection, _exchange
+from triolet.http._server import _connection, _exchange, _listener
 
 SHORT = {"prompt": [97], "max_tokens": 3}
 HEALTH = encode("GET", "/health")
@@ -301,6 +301,22 @@ async def test_in_a_burst_as_many_are_served_as_fit_and_health_checks_pass():
         assert statuses[200] >= 60
         assert statuses.keys() <= {200, 429, 503}
         await site.wait_until_empty()
+
+
+@pytest.mark.parametrize("is_whole", [True, False], ids=["a request", "half of its headers"])
+async def test_headers_that_there_is_no_room_for_get_an_answer(is_whole):
+    request = completion(SHORT, authorization="Bearer " + "a" * 12_000)
+    room = 2 * _listener.CONNECTION_BYTES + 1024
+    async with open_fake_site(buffer_bytes=2**24) as site:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_listener, "CONNECTIONS_SHARE", room / 2**24)
+            async with site.connect(), site.connect(request[: None if is_whole else 9000]) as late:
+                refused = await late.read()
+        assert (refused.status, refused.error["code"]) == (503, "too_many_connections")
+        assert refused.headers["retry-after"] == "1"
+        await site.wait_until_empty()
+        async with site.connect(request) as client:
+            assert (await client.read()).status == 200
 
 
 async def test_a_health_check_passes_requests_that_arrived_just_before_it():

@@ -30,7 +30,7 @@ from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper, ConnectionState
 
-from triolet import StalledError
+from triolet import OverloadedError, StalledError
 from triolet.http import _json
 from triolet.http._problems import Problem
 from triolet.http._server._exchange import CUTS_STALLS
@@ -84,12 +84,12 @@ class Connection:
     def is_idle(self) -> bool:
         return self._parser.their_state is h11.IDLE
 
-    async def serve(self, on_buffered: Callable[[int], bool]) -> None:
+    async def serve(self, on_buffered: Callable[[int], None]) -> None:
         """Answer requests until either side has had enough. The caller closes the socket.
 
         Args:
-            on_buffered: Told how many bytes of headers and early input the connection holds,
-                and answers whether it may.
+            on_buffered: Told how many bytes of headers and early input the connection holds.
+                It raises `OverloadedError` if there is no room for them.
         """
         try:
             with self._scope:
@@ -121,7 +121,7 @@ class Connection:
         protocol.connection = self._parser
         return protocol
 
-    async def _read(self, protocol: _Protocol, on_buffered: Callable[[int], bool]) -> None:
+    async def _read(self, protocol: _Protocol, on_buffered: Callable[[int], None]) -> None:
         self._idle_deadline = trio.current_time() + HEADER_SECONDS
         while True:
             data = None
@@ -137,15 +137,25 @@ class Connection:
             elif trio.current_time() >= self._idle_deadline:
                 if self._parser.num_buffered:
                     message = f"the request's headers took more than {HEADER_SECONDS} s"
-                    self._unsent += raw_response(Problem(408, "header_timeout", message))
-                    self._send_some()
+                    self._say_last(Problem(408, "header_timeout", message))
                 return
             await protocol._handle_events()
             num_buffered = self._parser.num_buffered
-            if num_buffered > MAX_HEADER_BYTES or not on_buffered(self._parser.num_held):
+            if num_buffered > MAX_HEADER_BYTES:
+                return
+            try:
+                on_buffered(self._parser.num_held)
+            except OverloadedError as error:
+                self._say_last(no_room(error))
                 return
             if num_buffered and self.is_idle:
                 self._idle_deadline = min(self._idle_deadline, trio.current_time() + HEADER_SECONDS)
+
+    def _say_last(self, problem: Problem) -> None:
+        """Tell the client why the connection is about to end, unless a response has begun."""
+        if self._parser.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            self._unsent += raw_response(problem)
+            self._send_some()
 
     async def _handle(self, event: Event) -> None:
         if isinstance(event, RawData):
@@ -246,6 +256,10 @@ class _Protocol(H11Protocol):
 
 def is_health_check(first_bytes: bytes) -> bool:
     return first_bytes.startswith((b"GET /health ", b"GET /health?"))
+
+
+def no_room(error: OverloadedError) -> Problem:
+    return Problem(503, "too_many_connections", str(error))
 
 
 def raw_response(problem: Problem) -> bytes:

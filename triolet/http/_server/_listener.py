@@ -24,6 +24,7 @@ from triolet.http._server._connection import (
     Site,
     is_health_check,
     linger,
+    no_room,
     raw_json,
     raw_response,
     receive,
@@ -107,19 +108,16 @@ class Listener:
             try:
                 resize = held.enter_context(self._admit())
             except OverloadedError as error:
-                await self._refuse(sock, Problem(503, "too_many_connections", str(error)))
+                await self._refuse(sock, no_room(error))
                 return
 
-            def may_hold(size: int) -> bool:
-                with suppress(OverloadedError):
-                    resize(CONNECTION_BYTES + HEADER_COPIES * max(0, size - 4096))
-                    return True
-                return False
+            def hold_headers(size: int) -> None:
+                resize(CONNECTION_BYTES + HEADER_COPIES * max(0, size - 4096))
 
             connection = Connection(self._site, sock)
             self._connections.add(connection)
             held.callback(self._connections.remove, connection)
-            await connection.serve(may_hold)
+            await connection.serve(hold_headers)
 
     @contextmanager
     def _admit(self) -> Iterator[Callable[[int], None]]:
