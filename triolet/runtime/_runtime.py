@@ -247,7 +247,6 @@ class Runtime:
         with trio.move_on_after(timeout):
             await trio.lowlevel.checkpoint()
             while self._requests:
-                self._request_ended = trio.Event()
                 await self._request_ended.wait()
             await self._tiers.flush()
         self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
@@ -327,6 +326,7 @@ class Runtime:
             finally:
                 self._requests.remove(request)
                 self._request_ended.set()
+                self._request_ended = trio.Event()
 
     @contextmanager
     def _deadline(self, timeout: float) -> Iterator[None]:

@@ -306,3 +306,15 @@ async def test_a_request_is_open_until_the_moment_that_its_outcome_is_counted(au
             trio.lowlevel.remove_instrument(instrument)
     assert totals == sorted(totals)
     assert totals[-1] == 3
+
+
+async def test_two_drains_both_end_with_the_last_request(autojump_clock):
+    async with (
+        open_fake_runtime() as runtime,
+        trio.open_nursery() as nursery,
+        runtime.stream([97], max_tokens=1),
+    ):
+        for _ in range(2):
+            nursery.start_soon(runtime.drain, 100)
+        await trio.sleep(1)
+    assert trio.current_time() == 1
