@@ -19,6 +19,7 @@ from triolet._errors import StartupError
 from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, read_optional_json
 from triolet.model._sources._safetensors import SafetensorsSource, has_weights
 from triolet.model._sources._source import TensorSource, are_equal, pieces
+from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Linear, RmsNorm
 from triolet.model._spec.families import describe
@@ -48,11 +49,12 @@ _NOT_NEEDED = re.compile(r"model\.(vision_tower|multi_modal_projector)\..*|.*rot
 class Checkpoint:
     """An architecture, and a source that has every tensor for it. Back ends load from this."""
 
-    folder: Path  # The tokenizer's files are here too.
+    folder: Path  # The tokenizer's files are here too, unless there is `gguf_metadata`.
     config: Mapping[str, Any] = attrs.field(repr=False)
     architecture: Architecture = attrs.field(repr=False)
     source: TensorSource = attrs.field(repr=False)
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int]  # Those of the config. The tokenizer may have more.
+    gguf_metadata: Metadata | None = attrs.field(default=None, repr=False)
 
     def read_weight(self, linear: Linear) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Yield a stacked weight in small pieces, each with the index of its first row."""
@@ -72,11 +74,14 @@ class Checkpoint:
 def open_checkpoint(
     name: str, max_context: int | None = None, revision: str | None = None
 ) -> Checkpoint:
-    """Open a folder, or a model on the hub, whose files are downloaded unless they are cached.
+    """Open a folder, a GGUF file, or a model on the hub, which is downloaded unless it is cached.
 
     Raises:
         StartupError: If the checkpoint can't be found, is damaged or is not supported.
     """
+    path = Path(name).expanduser()
+    if os.path.isfile(path) or (name.endswith(".gguf") and not os.path.isdir(path)):
+        return _open_gguf(path, max_context)
     files = _locate(name, revision)
     config = read_json(files.folder / "config.json")
     architecture = describe(config, max_context)
@@ -94,6 +99,25 @@ def open_checkpoint(
         architecture=architecture,
         source=source,
         end_tokens=end_tokens,
+    )
+
+
+def _open_gguf(path: Path, max_context: int | None) -> Checkpoint:
+    # Imported here, so that other models start without the `gguf` package.
+    from triolet.model._sources.gguf._config import read_config
+    from triolet.model._sources.gguf._shards import read_shards
+    from triolet.model._sources.gguf._tensors import GgufSource
+
+    shards = read_shards(path)
+    config, conversion = read_config(shards)
+    architecture = describe(config, max_context, origin=f"the metadata of {path}")
+    return Checkpoint(
+        folder=path.parent,
+        config=config,
+        architecture=architecture,
+        source=GgufSource(shards, architecture, conversion.interleaves),
+        end_tokens=frozenset(),
+        gguf_metadata=shards.metadata,
     )
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from triolet._errors import StartupError
 
@@ -50,11 +52,24 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if os.path.lexists(path) else {}
 
 
+def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    """Read a part of a file. It is not mapped, since a mapping's pages count as resident memory."""
+    data = np.empty(size, np.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(data.data) != size:
+                raise OSError("it ends early")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return data
+
+
 def unreadable(path: Path, cause: object) -> StartupError:
     """Make the error for a file that is missing or damaged."""
     if isinstance(cause, FileNotFoundError):
         return StartupError(
             f"{path} is missing; name a complete checkpoint, with a config.json and weights in "
-            "the safetensors format"
+            "the safetensors format, or a .gguf file"
         )
     return StartupError(f"can't read {path} ({cause}); delete it and download or export it again")

@@ -15,7 +15,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, unreadable
+from triolet.model._sources._files import LocalFiles, ModelFiles, read_bytes, read_json, unreadable
 from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32, StoredFormat
 from triolet.model._sources._source import are_equal
 
@@ -41,22 +41,12 @@ class _StoredTensor:
         length, *row_shape = self.shape
         num_rows = len(range(length)[start:stop])
         row_bytes = _FORMATS[self.dtype].size_of(math.prod(row_shape))
-        data = np.empty(num_rows * row_bytes, np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start * row_bytes)
-                if file.readinto(data.data) != len(data):
-                    raise OSError("it ends early")
-        except OSError as error:
-            raise unreadable(self.path, error) from None
+        data = read_bytes(self.path, self.offset + start * row_bytes, num_rows * row_bytes)
         return data.reshape(num_rows, row_bytes)
 
 
 class SafetensorsSource:
-    """The tensors of one file, or of the shards that an index lists.
-
-    Tensors are read, not mapped, because the pages of a mapping count as resident memory.
-    """
+    """The tensors of one file, or of the shards that an index lists."""
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any]) -> None:
         self._copies: dict[str, list[_StoredTensor]] = {}  # A tensor may be stored twice.

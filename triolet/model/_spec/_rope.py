@@ -79,6 +79,7 @@ def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
             scale = math.sqrt(1 + stretch / math.log(original))
         case _:
             raise StartupError(f"the RoPE scaling {kind!r} is not supported; choose another model")
+    frequencies /= rope.get("frequency_divisors", 1)  # GGUF keeps Llama 3's scaling in this form.
     return Rope(tuple(frequencies.tolist()), float(rope.get("attention_factor") or scale))
 
 

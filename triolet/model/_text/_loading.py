@@ -15,6 +15,7 @@ from tokenizers import AddedToken
 from triolet._errors import StartupError
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._files import read_optional_json
+from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._text._template import ChatTemplate
 from triolet.model._text._tokenizer import Tokenizer
 
@@ -43,6 +44,8 @@ _NO_DEFAULT = "{{ raise_exception('the model has templates by name, but no defau
 def load_text(checkpoint: Checkpoint, template: str | None) -> tuple[Tokenizer, dict[str, Any]]:
     """Return a model's tokenizer, and the options that its makers recommend."""
     folder, vocab_size = checkpoint.folder, checkpoint.architecture.vocab_size
+    if checkpoint.gguf_metadata is not None:
+        return _load_gguf_text(checkpoint.gguf_metadata, vocab_size, template)
     tokenizer = load_tokenizer(folder, vocab_size, checkpoint.end_tokens, template)
     return tokenizer, load_default_options(folder)
 
@@ -88,6 +91,22 @@ def load_default_options(folder: Path) -> dict[str, Any]:
         if config.get(name) and config[name] != neutral:
             _logger.warning("%s in generation_config.json is not supported, and is ignored", name)
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _load_gguf_text(
+    metadata: Metadata, vocab_size: int, template: str | None
+) -> tuple[Tokenizer, dict[str, Any]]:
+    # Imported here, so that other models start without the `gguf` package.
+    from triolet.model._text.gguf._settings import read_default_options, read_templates
+    from triolet.model._text.gguf._tokenizer import build_tokenizer, find_end_tokens
+
+    inner, named = build_tokenizer(metadata)
+    end_tokens = frozenset(token for token in find_end_tokens(inner, named) if token < vocab_size)
+    source = None if template is None else _read_override(template)
+    if source is None and (found := read_templates(metadata)):
+        source = _as_one_source(found, f"the chat template in {metadata.path}")
+    chat_template = None if source is None else ChatTemplate(source, named)
+    return Tokenizer(inner, chat_template, vocab_size, end_tokens), read_default_options(metadata)
 
 
 def _read_tokenizer_config(folder: Path) -> dict[str, Any]:

@@ -25,8 +25,13 @@ FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
-def describe(values: Mapping[str, Any], max_context: int | None = None) -> Architecture:
+def describe(
+    values: Mapping[str, Any], max_context: int | None = None, origin: str = "config.json"
+) -> Architecture:
     """Describe the model that has this config, for a context of *max_context* or else its own.
+
+    Args:
+        origin: What an error calls the place that the config came from.
 
     Raises:
         StartupError: If it is a model that no back end would compute correctly.
@@ -48,6 +53,6 @@ def describe(values: Mapping[str, Any], max_context: int | None = None) -> Archi
                 raise StartupError(f"the model's {key} is not supported; choose another model")
         return FAMILIES[name](config)
     except KeyError as error:
-        raise StartupError(f"config.json lacks {error}; restore the model's own file") from None
+        raise StartupError(f"{origin} lacks {error}; restore the model's own file") from None
     except (TypeError, ValueError, ArithmeticError, IndexError) as error:
-        raise StartupError(f"config.json is wrong: {error}; restore the model's own file") from None
+        raise StartupError(f"{origin} is wrong: {error}; restore the model's own file") from None
