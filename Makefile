@@ -9,7 +9,7 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	@bash .ci/install-programs
-	$(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
 
 quick: .venv/.dev
 	$(BIN)/pytest $(addprefix tests/runtime/,request output engine budget) tests/system \
