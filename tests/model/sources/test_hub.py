@@ -1,86 +1,16 @@
 """Models from the hub, which is a small server on loopback here."""
 
-import hashlib
 import json
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 
 import triolet
 from tests.checkpoints import make_tiny_checkpoint
+from tests.model.sources.hub import LISTING, MAIN, OLDER
 from tests.model.sources.parts import NORM, edit_config, refusal
 from triolet.model._sources._checkpoint import open_checkpoint
-
-MAIN, OLDER = "a" * 40, "b" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub = self.server.hub
-        _, _, model, _, revision, name = self.path.split("/", 5)
-        hub.requests.append((self.command, name))
-        commit = hub.branches.get(revision, revision)
-        status, error, body = hub.failures.get(name) or hub.failures.get("*") or 200, "", b""
-        if status == "silence":
-            hub.closing.wait()
-        if status in ("silence", "hang up"):
-            return
-        if model in ("gated", "unknown") or status == 401:
-            status, error = 401, "RepoNotFound" if model == "unknown" else "GatedRepo"
-        elif commit not in hub.commits:
-            status, error = 404, "RevisionNotFound"
-        elif status == 200 and (hub.commits[commit] / name).exists():
-            body = (hub.commits[commit] / name).read_bytes()
-        elif status == 200:
-            status, error = 404, "EntryNotFound"
-        self.send_response(status)
-        if status == 200 or not hub.is_mirror:
-            self.send_header("X-Error-Code", error)
-            self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
-        self.do_HEAD()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """It serves *folder* as test/model. `failures` has a status for a file's name, or for "*"."""
-    hub = SimpleNamespace(
-        commits={MAIN: folder},
-        branches={"main": MAIN},
-        failures={},
-        is_mirror=False,  # A mirror sends errors without the hub's own headers.
-        requests=[],
-        retry_waits=[],
-        closing=threading.Event(),
-    )
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hub, url = hub, f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        clock = SimpleNamespace(**vars(time) | {"sleep": hub.retry_waits.append})
-        monkeypatch.setattr(_http, "time", clock)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield hub
-        hub.closing.set()
-        server.shutdown()
 
 
 def shard(folder):
@@ -103,7 +33,7 @@ def test_only_needed_files_are_downloaded_and_only_once(hub, folder):
     (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     (folder / "consolidated.safetensors").write_text("stray")
     assert open_checkpoint("test/model").architecture.vocab_size == 100
-    assert {name for method, name in hub.requests if method == "GET"} == needed
+    assert {name for method, name in hub.requests if method == "GET"} == needed | {LISTING}
     hub.requests.clear()
     assert open_checkpoint("test/model").source.read(NORM).shape == (32,)
     assert hub.requests == []
@@ -123,7 +53,7 @@ def test_a_mirror_is_not_asked_for_ever_about_what_it_lacks(hub, folder):
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub, folder):
     edit_config(folder, model_type="mamba")
     assert "'mamba'" in refusal("test/model")
-    assert {name for _, name in hub.requests} == {"config.json"}
+    assert {name for _, name in hub.requests} == {LISTING, "config.json"}
 
 
 def test_the_hubs_refusals_say_what_to_do(hub, folder):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,8 +15,9 @@ from numpy.typing import NDArray
 
 from triolet._checks import check_integer
 from triolet._errors import StartupError
-from triolet.model._sources._files import LocalFiles, ModelFiles, read_json, read_optional_json
-from triolet.model._sources._safetensors import SafetensorsSource, has_weights
+from triolet.model._sources._files import read_json, read_optional_json
+from triolet.model._sources._location import locate
+from triolet.model._sources._safetensors import SafetensorsSource
 from triolet.model._sources._source import TensorSource, are_equal, pieces
 from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._spec._architecture import Architecture
@@ -79,10 +79,9 @@ def open_checkpoint(
     Raises:
         StartupError: If the checkpoint can't be found, is damaged or is not supported.
     """
-    path = Path(name).expanduser()
-    if os.path.isfile(path) or (name.endswith(".gguf") and not os.path.isdir(path)):
-        return _open_gguf(path, max_context)
-    files = _locate(name, revision)
+    files = locate(name, revision)
+    if isinstance(files, Path):
+        return _open_gguf(files, max_context)
     config = read_json(files.folder / "config.json")
     architecture = describe(config, max_context)
     for file in _SIDE_FILES:
@@ -119,17 +118,6 @@ def _open_gguf(path: Path, max_context: int | None) -> Checkpoint:
         end_tokens=frozenset(),
         gguf_metadata=shards.metadata,
     )
-
-
-def _locate(name: str, revision: str | None) -> ModelFiles:
-    path = Path(name).expanduser()
-    if not (name and os.path.isdir(path)):
-        from triolet.model._sources._hub import HubFiles  # Its library is slow to import.
-
-        return HubFiles(name, revision or "main", has_weights)
-    if revision is not None:
-        raise StartupError(f"--revision is for a model on the hub, but {name} is a folder")
-    return LocalFiles(path)
 
 
 def _read_end_tokens(folder: Path, config: Mapping[str, Any]) -> frozenset[int]:

@@ -19,7 +19,7 @@ from triolet.model._sources._files import LocalFiles, ModelFiles, read_bytes, re
 from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32, StoredFormat
 from triolet.model._sources._source import are_equal
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ENTRY_FILES = _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16)}
 
 
