@@ -109,6 +109,15 @@ async def test_drafts_come_back_once_they_are_right_again(autojump_clock):
     assert min(rows_of(pair, pair.served)[-10:-1]) > 4
 
 
+async def test_drafts_come_back_soon_after_a_busy_spell(autojump_clock):
+    pair = make_pair()
+    async with open_fake_runtime(FakeWorker(pair)) as runtime:
+        for seconds, is_drafting in (0.1, True), (3, False), (0.1, True):
+            pair.costs[pair.draft] = seconds, 0.01
+            await check_reply(runtime, PROMPT, 400)
+            assert (min(rows_of(pair, pair.served)[-6:-1]) > 1) == is_drafting
+
+
 async def test_a_reply_that_cannot_be_guessed_does_not_cost_the_next_its_drafts(autojump_clock):
     pair = make_pair(is_right=lambda history: history[0] == PROMPT[0])
     async with open_fake_runtime(FakeWorker(pair)) as runtime:

@@ -92,25 +92,26 @@ class DraftedModel:
 
     def _fill(self, step: Step, drafts: Mapping[Draft, int]) -> None:
         """Run steps of the draft model for as long as another guess is worth its time."""
-        chosen = self._policy.begin(list(drafts), _count_rows(step))
+        num_rows = _count_rows(step)
+        chosen = self._policy.begin(list(drafts), num_rows)
         spans = self._first_spans({draft: step.spans[drafts[draft]] for draft in chosen})
         while spans:
             results = self._guess(step, {drafts[draft]: span for draft, span in spans.items()})
-            asked = [d for d, span in spans.items() if span.num_draws and not step.left[drafts[d]]]
             growing = []
-            for draft in asked:
-                if guess := self._read_guess(results[drafts[draft]]):
+            for draft in spans:
+                if not step.left[drafts[draft]] and (guess := self._usable(results[drafts[draft]])):
                     draft.add(*guess)
                     growing.append(draft)
-            if asked and not growing and not any(step.left):  # Its logits may all be NaN.
-                self._policy.rest()
+            if not (growing or any(step.left)) and any(span.num_draws for span in spans.values()):
+                self._policy.rest()  # It made no guess at all, as when its logits are NaN.
+            num_rows += len(growing)
             spans = {
                 draft: _followed_by(spans[draft], draft.tokens[-1])
-                for draft in self._policy.worth_extending(growing)
+                for draft in self._policy.worth_extending(growing, num_rows)
             }
 
-    def _read_guess(self, result: SpanResult) -> tuple[int, float] | None:
-        """Return the token that the draft model drew and its probability, if they are usable."""
+    def _usable(self, result: SpanResult) -> tuple[int, float] | None:
+        """Return the token that the draft model drew and its probability, unless either is bad."""
         if not result.tokens:
             return None
         [(token, logprob)] = result.scores[0]

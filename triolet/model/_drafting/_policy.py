@@ -3,11 +3,14 @@
 One more guess costs a step of the draft model, and a row in the step that checks it. It yields a
 token if it is right and so are all before it. It is worth making if that chance is higher than the
 number of tokens that the same time would yield otherwise.
+
+A *trial* is a short draft that is made regardless, to learn whether drafting pays.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -25,7 +28,7 @@ _ROW_SHARE, _ROW_SHARE_WEIGHT = 0.05, 20
 
 @attrs.define
 class Average:
-    """A running mean that forgets. Its first value counts as *count* observations."""
+    """A running mean that forgets. Its initial value counts as *count* observations."""
 
     value: float = 0.0
     count: int = 0
@@ -36,10 +39,15 @@ class Average:
 
 
 class StepCost:
-    """Fits a straight line to how long one model's small steps take, by their number of rows."""
+    """Learns how long one model's small steps take, by their number of rows.
+
+    It fits a straight line, and notes how far each size lies from it. Kernels work on several rows
+    at a time, so one more row may be nearly free at one size and dear at the next.
+    """
 
     def __init__(self) -> None:
-        self.row_seconds = 0.0
+        self._slope = 0.0
+        self._departures: dict[int, Average] = defaultdict(lambda: Average(1, count=4))
         self._rows, self._seconds = Average(), Average()
         self._squares, self._products = Average(), Average()
 
@@ -48,11 +56,12 @@ class StepCost:
         return self._seconds.count >= MIN_TIMINGS and self._seconds.value > 0
 
     def seconds(self, rows: int) -> float:
-        return self._seconds.value + self.row_seconds * (rows - self._rows.value)
+        return self._line(rows) * self._departures[rows].value
 
     def observe(self, rows: int, seconds: float) -> None:
         if self.is_known:  # A step that lost its core for a while must not tilt the line.
             seconds = min(seconds, 2 * self.seconds(rows))
+            self._departures[rows].add(seconds / self._line(rows))
         self._rows.add(rows)
         self._seconds.add(seconds)
         self._squares.add(rows * rows)
@@ -62,7 +71,15 @@ class StepCost:
         variance = self._squares.value - mean_rows * mean_rows + prior
         covariance = self._products.value - mean_rows * mean_seconds
         slope = (covariance + prior * _ROW_SHARE * mean_seconds) / variance
-        self.row_seconds = min(max(slope, 0), mean_seconds / mean_rows)  # So no step is free.
+        self._slope = min(max(slope, 0), mean_seconds / mean_rows)  # So that no step is free.
+
+    def doubt(self) -> None:
+        """Let the next few timings outweigh all the earlier ones."""
+        for average in self._rows, self._seconds, self._squares, self._products:
+            average.count = min(average.count, MIN_TIMINGS)
+
+    def _line(self, rows: int) -> float:
+        return self._seconds.value + self._slope * (rows - self._rows.value)
 
 
 class Calibration:
@@ -115,19 +132,24 @@ class DraftPolicy:
         self._num_idle_steps = 0
         self._is_resting = False
         self._is_trial = True
-        self._tokens_per_second = 0.0
+        self._tokens_per_second = 0.0  # What the step that is being prepared can hope for.
 
     def new_draft(self, most: int, hit_rate: float, sampling: Sampling) -> Draft:
         return Draft(most, hit_rate, self._sampled if sampling.temperature else self._greedy)
 
     def begin(self, drafts: Sequence[Draft], num_rows: int) -> list[Draft]:
         """Return the drafts that are worth beginning, for a step that has *num_rows* without."""
-        is_due = self._num_idle_steps >= TRIAL_INTERVAL
-        self._is_resting = self._is_resting and not is_due
+        if is_due := self._num_idle_steps >= TRIAL_INTERVAL:
+            self._is_resting = False
+            self.guessing.doubt()  # The machine may only have been busy when it was last timed.
         self._is_trial = is_due or not (self.checking.is_known and self.guessing.is_known)
         if not self._is_trial:
-            self._tokens_per_second = self._best_speed(drafts, num_rows)
-        chosen = [] if self._is_resting else self.worth_extending(drafts)
+            seconds = self.checking.seconds(num_rows)
+            self._tokens_per_second = max(
+                (num_rows + more_tokens) / (seconds + more_seconds)
+                for more_tokens, more_seconds in [(0, 0), *self._prospects(drafts, num_rows)]
+            )
+        chosen = [] if self._is_resting else self.worth_extending(drafts, num_rows)
         self._num_idle_steps = 0 if chosen else self._num_idle_steps + 1
         return chosen
 
@@ -135,27 +157,26 @@ class DraftPolicy:
         """Draft nothing until the next trial."""
         self._is_resting = True
 
-    def worth_extending(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """Return those that should get one more guess. They share the cost of its step."""
+    def worth_extending(self, drafts: Sequence[Draft], num_rows: int) -> list[Draft]:
+        """Return those that should get one more guess, in a step that has *num_rows* so far."""
         drafts = [draft for draft in drafts if len(draft.tokens) < draft.most]
         if self._is_trial:
             return [draft for draft in drafts if len(draft.tokens) < TRIAL_LENGTH]
-        while drafts:
-            seconds = self.guessing.seconds(len(drafts)) / len(drafts) + self.checking.row_seconds
-            price = seconds * self._tokens_per_second
-            kept = [draft for draft in drafts if draft.chance * draft.hit_rate > price]
-            if len(kept) == len(drafts):
-                break
-            drafts = kept
-        return drafts
+        drafts.sort(key=lambda draft: draft.chance * draft.hit_rate, reverse=True)
+        best, most_gain = [], 0.0
+        for count in range(1, len(drafts) + 1):
+            for num_tokens, seconds in self._prospects(drafts[:count], num_rows):
+                if (gain := num_tokens - seconds * self._tokens_per_second) > most_gain:
+                    best, most_gain = drafts[:count], gain
+        return best
 
-    def _best_speed(self, drafts: Sequence[Draft], num_rows: int) -> float:
-        """Return the tokens a second that steps would yield, with drafts of the best one length."""
-        num_tokens, seconds = float(num_rows), self.checking.seconds(num_rows)
-        round_seconds = self.guessing.seconds(len(drafts)) + len(drafts) * self.checking.row_seconds
-        for length in range(1, 1 + min(draft.most for draft in drafts)):
-            gain = sum(draft.hit_rate**length for draft in drafts)
-            if gain * seconds <= num_tokens * round_seconds:
-                break
-            num_tokens, seconds = num_tokens + gain, seconds + round_seconds
-        return num_tokens / seconds
+    def _prospects(self, drafts: Sequence[Draft], num_rows: int) -> Iterator[tuple[float, float]]:
+        """Yield the tokens and the seconds that one more guess for each would add, and so on.
+
+        The drafts share the draft model's steps. A dear row may be worth the cheap ones after it.
+        """
+        num_tokens, before = 0.0, self.checking.seconds(num_rows)
+        for length in range(1, 1 + min(draft.most - len(draft.tokens) for draft in drafts)):
+            num_tokens += sum(draft.chance * draft.hit_rate**length for draft in drafts)
+            checking = self.checking.seconds(num_rows + length * len(drafts)) - before
+            yield num_tokens, checking + length * self.guessing.seconds(len(drafts))
