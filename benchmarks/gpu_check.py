@@ -37,6 +37,7 @@ from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoin
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS
+from triolet.model._backends.torch._provider import TorchProvider
 from triolet.model._backends.triton._trial import relative_error
 from triolet.model._sources._checkpoint import open_checkpoint
 
@@ -57,7 +58,7 @@ LLAMA_1B = {
         "original_max_position_embeddings": 8192,
     },
 }
-DTYPE = "bfloat16" if ON_GPU else "float32"
+DTYPE = TorchProvider().default_dtype(DEVICE)
 TOLERANCE = 0.08 if ON_GPU else 1e-4
 HOST_BUDGET, DEVICE_BUDGET = 8 << 30, 8 << 30
 AIM = 0.7  # Of the bandwidth limit, for one stream.
