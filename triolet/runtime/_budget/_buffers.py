@@ -129,11 +129,6 @@ class Reservation:
     _buffers: Buffers
     _size: int = 0
 
-    @property
-    def most(self) -> int:
-        """The most that it could hold, were it alone."""
-        return self._buffers.most
-
     def check_possible(self, size: int, param: str | None) -> None:
         """Raise `InvalidRequestError` for a size that no retry would get."""
         self._buffers._check_possible(size, param)
