@@ -6,6 +6,7 @@ import transformers
 
 from tests.families import FAMILIES, SHAPE, randomized
 from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._sources._formats import FLOAT32
 from triolet.model._spec.families import describe
 
 # Each layer's family, and how it differs from that family's usual test checkpoint.
@@ -25,6 +26,9 @@ class MemorySource:
 
     def read(self, name, start=0, stop=None):
         return self.tensors[name][start:stop].numpy().copy()
+
+    def format_of(self, name):
+        return FLOAT32
 
 
 class Skip(torch.nn.Module):

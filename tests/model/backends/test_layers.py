@@ -7,8 +7,7 @@ import pytest
 
 from tests.model.patchwork import make_patchwork
 from tests.model.steps import all_logits, loaded, random_tokens
-from triolet.model._backends.cpu import _provider
-from triolet.model._backends.cpu._products import FORMATS
+from triolet.model._backends.cpu.formats import _choice
 
 TOKENS = random_tokens(300)
 
@@ -44,12 +43,12 @@ def test_one_model_may_mix_formats(patchwork, monkeypatch):
         with loaded(checkpoint, backend="cpu", **compute) as model:
             return relative_error(all_logits(model, TOKENS), expected), model.weight_bytes
 
-    def by_turns(model, compute):  # Of every three, so that each kind of product gets both.
-        names = itertools.cycle(["int8", "int8", "bfloat16"])
-        return {linear: FORMATS[next(names)] for linear in model.linears}
+    def by_turns(checkpoint, quantize):  # Of every three, so that each kind of product gets both.
+        formats = itertools.cycle([_choice.INT8, _choice.INT8, _choice.BFLOAT16])
+        return {linear: {linear: next(formats)} for linear in checkpoint.architecture.linears}
 
     plain, quantized = measure(), measure(quantize="int8")
-    monkeypatch.setattr(_provider, "_choose_formats", by_turns)
+    monkeypatch.setattr(_choice, "choose_formats", by_turns)
     error, weight_bytes = measure()
     assert plain[0] < error < quantized[0] < 0.06
     assert plain[1] > weight_bytes > quantized[1]

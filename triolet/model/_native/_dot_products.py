@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -83,31 +82,90 @@ def int8_reach(b: Any, x: Any) -> Any:
 
 def dot_int8(b: Any, total: Any, ws: list[Any], xs: list[Any]) -> Any:
     """Add to each lane, for every line, the four products of the bytes in its words."""
-    instruction = _int8_instruction()
-    lanes, parts = _INT8_REGISTER_LANES.get(instruction, LANES), []
-    words, octets = ir.VectorType(I32, lanes), ir.VectorType(I8, 4 * lanes)
-    for register in (range(i, i + lanes) for i in range(0, LANES, lanes)):
-        part = b.pick(total, total, register)
-        lines = [[b.pick(it, it, register) for it in line] for line in zip(ws, xs, strict=True)]
-        if instruction == "avx2":
-            shorts, name = ir.VectorType(I16, 16), "llvm.x86.avx2.pmadd"
-            pairs = [b.invoke(f"{name}.ub.sw", shorts, *b.all_as(octets, line)) for line in lines]
-            pairs = functools.reduce(b.add, pairs)
-            part = b.add(part, b.invoke(f"{name}.wd", words, pairs, shorts([1] * 16)))
-        elif instruction == "dotprod":
-            for line in lines:
-                name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-                part = b.invoke(name, words, part, *b.all_as(octets, line))
-        elif instruction:
-            for line in lines:
-                part = b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, part, *line)
+    sums = ByteSums(b, total, run=len(ws))
+    for w, x in zip(ws, xs, strict=True):
+        sums.add(w, x)
+    return sums.result()
+
+
+class ByteSums:
+    """Emits a sum of products, to which each lane adds those of the four bytes in its words.
+
+    Weights are unsigned where there is a `ZERO_POINT`, and inputs are signed. *run* is the number
+    of lines whose sums are sure to fit 16 bits, which is all that AVX2 keeps them in.
+    """
+
+    def __init__(self, b: Any, start: Any, run: int) -> None:
+        self._b, self._instruction, self._run = b, _int8_instruction(), run
+        self._lanes = _INT8_REGISTER_LANES.get(self._instruction, LANES)
+        self._words = ir.VectorType(I32, self._lanes)
+        self._totals = b.split(start, self._lanes)
+        self._shorts: list[Any] = []
+        self._num_lines = 0
+
+    def add(self, w: Any, x: Any) -> None:
+        b, pairs = self._b, zip(*(self._b.split(it, self._lanes) for it in (w, x)), strict=True)
+        if self._instruction != "avx2":
+            self._totals = [self._add(self._totals[i], *pair) for i, pair in enumerate(pairs)]
+            return
+        shorts, octets = ir.VectorType(I16, 16), ir.VectorType(I8, 32)
+        new = [b.invoke("llvm.x86.avx2.pmadd.ub.sw", shorts, *b.all_as(octets, it)) for it in pairs]
+        self._shorts = list(map(b.add, self._shorts, new)) if self._shorts else new
+        self._num_lines += 1
+        if self._num_lines % self._run == 0:
+            self._widen()
+
+    def result(self) -> Any:
+        self._widen()
+        return self._b.join(self._totals)
+
+    def _widen(self) -> None:
+        for i, shorts in enumerate(self._shorts):
+            ones = shorts.type([1] * 16)
+            words = self._b.invoke("llvm.x86.avx2.pmadd.wd", self._words, shorts, ones)
+            self._totals[i] = self._b.add(self._totals[i], words)
+        self._shorts = []
+
+    def _add(self, total: Any, w: Any, x: Any) -> Any:
+        b, words = self._b, self._words
+        if self._instruction == "dotprod":
+            # LLVM would refuse its own intrinsic, on a CPU for which it does not list the feature.
+            text = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
+            kind = ir.FunctionType(words, [words] * 3)
+            call = b.asm(kind, text, "=w,0,w,w", [total, w, x], side_effect=False)
+            call.attributes.add("readnone")
+            return call
+        if self._instruction:
+            return b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * self._lanes}", words, total, w, x)
+        for byte in range(4):
+            up, down = words_of(24 - 8 * byte), words_of(24)
+            weight = (b.lshr if ZERO_POINT else b.ashr)(b.shl(w, up), down)
+            total = b.add(total, b.mul(weight, b.ashr(b.shl(x, up), down)))
+        return total
+
+
+def largest_weight() -> int:
+    """Return the largest weight that `ByteSums` takes along with any input from -127 to 127."""
+    return 255 if ZERO_POINT and _int8_instruction() != "avx2" else 127
+
+
+def look_up(b: Any, table: Sequence[int], indices: Any) -> Any:
+    """Replace each byte, which must be below 16, by that entry of a table of 16 bytes."""
+    shuffles = {
+        "avx512bw": ("llvm.x86.avx512.pshuf.b.512", 16),
+        "avx2": ("llvm.x86.avx2.pshuf.b", 8),
+        "ssse3": ("llvm.x86.ssse3.pshuf.b.128", 4),
+        "dotprod": ("llvm.aarch64.neon.tbl1.v16i8", 4),
+    }
+    name, lanes = next((it for key, it in shuffles.items() if key in CPU_FEATURES), ("", LANES))
+    octets, found = ir.VectorType(I8, 4 * lanes), []
+    for part in b.all_as(octets, b.split(indices, lanes)):
+        if name:
+            entries = b.invoke(name, octets, octets([*table] * (lanes // 4)), part)
         else:
-            for (w, x), byte in itertools.product(lines, range(4)):
-                up, down = words_of(24 - 8 * byte), words_of(24)
-                weight = (b.lshr if ZERO_POINT else b.ashr)(b.shl(w, up), down)
-                part = b.add(part, b.mul(weight, b.ashr(b.shl(x, up), down)))
-        parts.append(part)
-    while len(parts) > 1:
-        both = range(2 * parts[0].type.count)
-        parts = [b.pick(*parts[i : i + 2], both) for i in range(0, len(parts), 2)]
-    return parts[0]
+            entries = octets(None)
+            for index, entry in enumerate(table):
+                is_it = b.icmp_unsigned("==", part, octets([index] * octets.count))
+                entries = b.select(is_it, octets([entry] * octets.count), entries)
+        found.append(b.bitcast(entries, ir.VectorType(I32, lanes)))
+    return b.join(found)

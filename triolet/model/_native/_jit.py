@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba.core.registry import cpu_target
+
+from triolet._system._cpu import has_arm_dot_products
 
 _logger = logging.getLogger("triolet")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -35,6 +38,15 @@ _SOURCES = (
 
 CPU_FEATURES = {name[1:] for name in _FEATURES.split(",") if name.startswith("+")}
 """What kernels may use: this CPU's features, or those in ``NUMBA_CPU_FEATURES``."""
+
+UNLISTED_FEATURES: frozenset[str] = frozenset()
+"""Those of the features that LLVM did not list. They make kernels faster, and change no result."""
+
+if "neon" in CPU_FEATURES and numba.config.CPU_FEATURES is None and has_arm_dot_products():
+    UNLISTED_FEATURES = frozenset({"dotprod"} - CPU_FEATURES)
+    CPU_FEATURES |= UNLISTED_FEATURES
+if "dotprod" in CPU_FEATURES:
+    binding.initialize_native_asmparser()  # Kernels give that instruction as assembly text.
 
 
 def kernel(function: _F) -> _F:
@@ -57,7 +69,13 @@ def compiled(function: _F, *examples: object) -> _F:
 
     It must be called with arguments of just the types of *examples*: for speed, nothing checks.
     """
-    return cast(_F, _compile(function, tuple(map(numba.typeof, examples))))
+    return cast(_F, _compile(function, tuple(map(numba.typeof, examples))).entry_point)
+
+
+def address_of(function: Callable[..., None], *examples: object) -> int:
+    """Compile *function* by itself, and return the address at which kernels can `call_at` it."""
+    result = _compile(function, tuple(map(numba.typeof, examples)))
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
 def is_cached(function: Callable[..., Any], *examples: object) -> bool:
@@ -67,7 +85,8 @@ def is_cached(function: Callable[..., Any], *examples: object) -> bool:
 
 
 @functools.cache
-def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> object:
+def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> Any:
+    """Return Numba's record of the machine code, which lives for as long as the record does."""
     folder = _folder(function, signature)
     if folder is None:
         _announce()
@@ -81,10 +100,10 @@ def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> obj
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
-            code = dispatcher.compile(signature)
+            dispatcher.compile(signature)
             if dispatcher.stats.cache_misses:
                 (folder / _CHECKSUM).write_bytes(_checksum(folder))
-            return code
+            return dispatcher.overloads[signature]
         except numba.NumbaError:
             raise
         except Exception as error:  # A full disk, or whatever unpickling raises.
@@ -92,7 +111,7 @@ def _compile(function: Callable[..., Any], signature: tuple[object, ...]) -> obj
             shutil.rmtree(folder, ignore_errors=True)
         finally:
             numba.config.CACHE_DIR = usual
-    return numba.njit(**_OPTIONS)(function).compile(signature)
+    return numba.njit(signature, **_OPTIONS)(function).overloads[signature]
 
 
 def _is_intact(folder: Path) -> bool:
@@ -125,7 +144,8 @@ def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path
     root = _root()
     if root is None:
         return None
-    key = hashlib.sha256(repr((_hash_sources(), sorted(CPU_FEATURES), signature)).encode())
+    facts = _hash_sources(), sorted(CPU_FEATURES), function.__module__, signature
+    key = hashlib.sha256(repr(facts).encode())
     return root / f"{function.__name__}-{key.hexdigest()[:16]}"
 
 

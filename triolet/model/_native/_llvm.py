@@ -6,7 +6,8 @@ other modules of this folder are made of such operations, and all of the project
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
@@ -56,15 +57,29 @@ class Emitter:
         signature = callee.get_call_type(self.context.typing_context, kinds, {})
         self.context.get_function(callee, signature)(self.builder, values)
 
-    def pointer(self, argument: int, element: Any, *, rows: int = 0, index: Any = None) -> Any:
+    def pointer(self, argument: int, element: Any, *, rows: Any = 0, index: Any = None) -> Any:
         """Where ``array[index]`` is, or *rows* below it, for an argument and the one after it."""
         kind, array = self.kinds[argument], self.values[argument]
         index = self.values[argument + 1] if index is None else index
         index = [index] if index.type == I64 else cgutils.unpack_tuple(self.builder, index)
-        index[0] = self.add(index[0], I64(rows))
+        index[0] = self.add(index[0], I64(rows) if isinstance(rows, int) else rows)
         array = self.context.make_array(kind)(self.context, self.builder, array)
         found = cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
         return self.bitcast(found, element.as_pointer())
+
+    @contextlib.contextmanager
+    def count(self, start: Any, end: Any, step: int) -> Iterator[Any]:
+        """Emit a loop over a range, whose body LLVM is not to repeat, and give its counter."""
+        with cgutils.for_range_slice(self.builder, start, end, I64(step)) as (counter, _):
+            yield counter
+            body = self.block
+        # LLVM knows a loop's hints by a node that names itself first.
+        hint = self.module.add_metadata(
+            [ir.MetaDataString(self.module, "llvm.loop.unroll.disable")]
+        )
+        loop = ir.MDValue(self.module, [hint], name=str(len(self.module.metadata)))
+        loop.operands = loop, hint
+        body.terminator.set_metadata("llvm.loop", loop)
 
     def spread(self, scalar: Any) -> Any:
         vector = self.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
@@ -76,6 +91,16 @@ class Emitter:
     def swap(self, vector: Any, bit: int) -> Any:
         """Exchange the lanes whose numbers differ in just that bit."""
         return self.pick(vector, vector, [lane ^ bit for lane in range(LANES)])
+
+    def split(self, vector: Any, lanes: int) -> list[Any]:
+        """Cut a vector into the registers of a CPU whose own have so many lanes."""
+        return [self.pick(vector, vector, range(i, i + lanes)) for i in range(0, LANES, lanes)]
+
+    def join(self, parts: list[Any]) -> Any:
+        while len(parts) > 1:
+            both = range(2 * parts[0].type.count)
+            parts = [self.pick(parts[i], parts[i + 1], both) for i in range(0, len(parts), 2)]
+        return parts[0]
 
     def all_as(self, kind: Any, values: Any) -> list[Any]:
         return [self.bitcast(value, kind) for value in values]
@@ -119,18 +144,9 @@ def words_of(number: int) -> Any:
     return WORDS([number] * LANES)
 
 
-def by_class(kernels: Mapping[type, Any]) -> Any:
-    """Make a kernel ``choose(options, index, *args)`` that calls one of *kernels*.
-
-    *options* is a tuple of named tuples. The class of ``options[index]`` selects the kernel, which
-    gets that option and *args*. Only the kernels for classes among the options are compiled.
-    """
-
-    @operation(types.none)
-    def choose(b: Any, options: Any, index: Any, *args: Any) -> None:
-        for number, kind in enumerate(b.kinds[0]):
-            with b.if_then(b.icmp_signed("==", index, I64(number))):
-                option = b.extract_value(options, number)
-                b.call_kernel(kernels[kind.instance_class], (kind, *b.kinds[2:]), (option, *args))
-
-    return choose
+@operation(types.none)
+def call_at(b: Any, address: Any, *args: Any) -> None:
+    """Call a kernel that was compiled by itself, for arguments of just these types."""
+    convention, kinds = b.context.call_conv, b.kinds[1:]
+    pointer = b.inttoptr(address, convention.get_function_type(types.none, kinds).as_pointer())
+    convention.call_function(b.builder, pointer, types.none, kinds, args)

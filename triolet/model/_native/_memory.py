@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from triolet.model._native._jit import CPU_FEATURES
 from triolet.model._native._llvm import I32, I64, operation
@@ -41,18 +42,36 @@ def address(b: Any, buffer: Any) -> Any:
     return b.ptrtoint(b.context.make_array(b.kinds[0])(b.context, b.builder, buffer).data, I64)
 
 
-def _array_at(dtype: Any) -> Any:
-    @operation(dtype[::1])
+def _make_array(b: Any, kind: Any, address: Any, shape: list[Any]) -> Any:
+    array = b.context.make_array(kind)(b.context, b.builder)
+    data, size = b.inttoptr(address, array.data.type), I64(kind.dtype.bitwidth // 8)
+    strides = [functools.reduce(b.mul, shape[axis + 1 :], size) for axis in range(kind.ndim)]
+    b.context.populate_array(
+        array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None
+    )
+    return array._getvalue()
+
+
+def _array_at(kind: Any) -> Any:
+    @operation(kind)
     def array_at(b: Any, address: Any, length: Any) -> Any:
-        array = b.context.make_array(dtype[::1])(b.context, b.builder)
-        data, size = b.inttoptr(address, array.data.type), I64(dtype.bitwidth // 8)
-        b.context.populate_array(
-            array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
-        )
-        return array._getvalue()
+        return _make_array(b, kind, address, [length])
 
     return array_at
 
 
-bytes_at, words_at = _array_at(types.uint8), _array_at(types.int32)
+bytes_at, words_at = _array_at(types.uint8[::1]), _array_at(types.int32[::1])
 """An array of a given length at an address. Someone else must keep the memory alive."""
+
+
+def stack_floats(num_rows: int, num_columns: int) -> Any:
+    """Make an operation that gives a kernel a table of its own, aligned as a vector is."""
+    kind = types.float32[:, ::1]
+
+    @operation(kind)
+    def allocate(b: Any) -> Any:
+        memory = cgutils.alloca_once(b.builder, ir.FloatType(), num_rows * num_columns)
+        memory.align = 64
+        return _make_array(b, kind, b.ptrtoint(memory, I64), [I64(num_rows), I64(num_columns)])
+
+    return allocate

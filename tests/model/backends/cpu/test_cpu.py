@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import make_tiny_checkpoint
+from tests.model.reference import reference_logits
 from tests.model.spoiled import assert_only_later_positions_are_spoiled, spoil_embedding
 from tests.model.steps import (
     ODD_CONFIG,
@@ -39,8 +40,7 @@ def model(shared_model):
 
 
 def assert_close_to_torch(model, folder, tokens):
-    with loaded(folder, backend="torch", device="cpu") as reference:
-        expected = all_logits(reference, tokens)
+    expected = reference_logits(folder, tokens)
     errors = np.linalg.norm(all_logits(model, tokens) - expected, axis=1)
     errors /= np.linalg.norm(expected, axis=1)
     tolerance = 0.06 if "int8" in model.description else 0.02
@@ -96,6 +96,17 @@ def test_company_threads_and_blocks_change_no_bit(threads, model, odd_checkpoint
                 wanted.append(expected[i][end - draws : end])
                 done[i] = end
             np.testing.assert_array_equal(other.logits(step(*spans)), np.concatenate(wanted))
+
+
+@pytest.mark.parametrize("threads", [4, 7, 30])
+def test_more_threads_than_kv_heads_change_no_bit(threads, model, odd_checkpoint, quantize):
+    """The five query heads of each KV head are divided into two, three and five parts."""
+    tokens = random_tokens(40)
+    with loaded(odd_checkpoint, backend="cpu", quantize=quantize, threads=threads) as other:
+        for chunk in 1, 4:
+            np.testing.assert_array_equal(
+                all_logits(other, tokens, chunk), all_logits(model, tokens)
+            )
 
 
 def test_a_prefix_from_anothers_blocks_changes_no_bit(model):

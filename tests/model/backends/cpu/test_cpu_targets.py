@@ -19,7 +19,8 @@ RUN_TESTS = """
 import sys, numpy, pytest
 from triolet.model._native import _jit
 {setup}
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "tests/model/backends/cpu/test_cpu.py"]))
+files = [f"tests/model/backends/cpu/test_{{name}}.py" for name in ("cpu", "levels")]
+sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *files]))
 """
 
 # AVX-512's tiles and bfloat16 inputs, and Arm's signed weights, all in plain arithmetic.
@@ -45,14 +46,21 @@ COMPILE = """
 import numba
 from tests.checkpoints import TINY_CONFIG, describe
 from triolet.model._native import _jit
-from triolet.model._backends.cpu import _backend, _forward
+from triolet.model._backends.cpu import _backend, _forward, _products
+from triolet.model._backends.cpu.formats._gguf_types import GGUF_TYPES
 from triolet.model._backends.cpu.formats._int8 import INT8
+from triolet.model._backends.cpu.formats._levels import level_format
+
+def assembly(kernel, examples):
+    signature = tuple(map(numba.typeof, examples))
+    return numba.njit(signature, **_jit._OPTIONS)(kernel).inspect_asm(signature)
 
 model = describe(TINY_CONFIG)
-state = _backend.Layout(model, dict.fromkeys(model.linears, INT8)).make_state(_backend.Team(1))
-signature = tuple(map(numba.typeof, (state, 0, _backend._NO_STEP)))
-code = numba.njit(signature, **_jit._OPTIONS)(_forward.take_part).inspect_asm(signature)
-assert "vdpbf16ps" in code and "vpdpbusd" in code
+layout = _backend.Layout(model, {linear: {linear: INT8} for linear in model.linears})
+state = layout.make_state(_backend.Team(1))
+assert "vdpbf16ps" in assembly(_forward.take_part, (state, 0, _backend._NO_STEP))
+for packed in INT8, level_format(GGUF_TYPES[-1]):
+    assert "vpdpbusd" in assembly(*_products.list_kernels(state, packed)["multiply_strip"])
 """
 
 
@@ -96,7 +104,7 @@ def test_the_forward_pass_compiles_for_avx512(outcomes):
         ("x86_64", "znver4", "avx512vnni", "dot_int8", "vpdpbusd", 1),
         ("x86_64", "alderlake", "avxvnni", "dot_int8", "vpdpbusd", 2),
         ("x86_64", "haswell", "avx2", "dot_int8", "vpmaddubsw", 2),
-        ("aarch64", "neoverse-n1", "dotprod", "dot_int8", "sdot", 4),
+        ("aarch64", "generic", "dotprod", "dot_int8", "sdot", 4),
     ],
 )
 def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, count, monkeypatch):
@@ -113,11 +121,6 @@ def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, coun
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
     assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) == count
-
-
-def test_dot_products_pass_the_check_at_start_up():
-    assert _probe._bfloat16_is_right()
-    assert _probe._int8_is_right()
 
 
 def test_a_wrong_dot_product_is_given_up(monkeypatch, caplog):

@@ -46,7 +46,7 @@ class AttentionScratch(NamedTuple):
 
 
 class AttentionItem(NamedTuple):
-    """One work item covers consecutive tokens of a span, and the query heads of one KV head."""
+    """One work item covers consecutive tokens of a span, and query heads of one KV head."""
 
     position: int  # Of the first token.
     window: int  # How many positions a token sees.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,11 @@ from triolet.model._backends.cpu._layout import Layout
 from triolet.model._backends.cpu._probe import check_dot_products
 from triolet.model._backends.cpu._state import KernelState
 from triolet.model._backends.cpu._team import Team
-from triolet.model._backends.cpu.formats._panels import PackedFormat
+from triolet.model._backends.cpu.formats._choice import Formats
 from triolet.model._native import _jit
 from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._layers import Linear
 
 _NO_STEP = array("i"), array("i"), array("i"), bytearray()
 
@@ -39,15 +38,15 @@ class CpuBackend:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        formats: Mapping[Linear, PackedFormat],
+        formats: Formats,
         threads: int,
         check_cancelled: Callable[[], None],
     ) -> None:
-        check_dot_products(formats.values())
+        layout = Layout(checkpoint.architecture, formats)
+        check_dot_products(layout.weights.packed_formats)
         self.sampler = HostSampler(checkpoint.architecture.vocab_size)
         self._team = Team(threads)
         self._pool: HostPool | None = None
-        layout = Layout(checkpoint.architecture, formats)
         state = layout.make_state(self._team)
         self._take_part = _jit.compiled(_forward.take_part, state, 0, _NO_STEP)
         layout.load(checkpoint, state, check_cancelled)
@@ -57,7 +56,7 @@ class CpuBackend:
         self._team.start(lambda member: self._take_part(state, member, _NO_STEP))
         self.weight_bytes = state.weights.nbytes
         self.block_bytes = 4 * int(state.header["block_words"][0])
-        names = " and ".join(sorted({each.name for each in formats.values()}))
+        names = "+".join(sorted(each.name for each in layout.weights.packed_formats))
         self.description = f"cpu back end, {names}, {threads} thread{'s' * (threads > 1)}"
 
     def allocate(self, num_blocks: int) -> HostPool:
@@ -87,13 +86,13 @@ class CpuBackend:
         self._state = self._pool = None
 
 
-def measure(
-    model: Architecture, formats: Mapping[Linear, PackedFormat], threads: int
-) -> tuple[int, bool]:
+def measure(model: Architecture, formats: Formats, threads: int) -> tuple[int, bool]:
     """Return the size of the weights and buffers, and whether the kernels are already compiled."""
-    state = Layout(model, formats).make_state(Team(threads))
+    layout = Layout(model, formats)
+    state = layout.make_state(Team(threads))
     is_cached = _jit.is_cached(_forward.take_part, state, 0, _NO_STEP)
-    return sum(memory.nbytes for memory in _arrays(state)), is_cached
+    size = sum(memory.nbytes for memory in _arrays(state))
+    return size, is_cached and layout.weights.are_compiled(state)
 
 
 def _arrays(nested: tuple[Any, ...]) -> list[NDArray[Any]]:

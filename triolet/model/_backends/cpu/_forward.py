@@ -7,6 +7,7 @@ from typing import Any
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends.cpu import _attention, _products, _rows, _team
 from triolet.model._backends.cpu._state import NOTHING, KernelState, Op
+from triolet.model._backends.cpu.formats._panels import share
 from triolet.model._native._jit import inline, kernel, spliced
 from triolet.model._native._memory import address, bytes_at, words_at
 
@@ -93,7 +94,11 @@ def _advance(state: KernelState, finished: int) -> None:
     if phase.op == Op.ATTEND:
         attention = state.attentions[phase.sublayer]
         _select(header, attention, state.rows, state.live, state.runs)
-        num_items = header.num_runs * attention.num_kv_heads
+        # Threads that would have no item take some of a KV head's query heads.
+        num_whole = max(1, header.num_runs * attention.num_kv_heads)
+        most = attention.num_heads // attention.num_kv_heads
+        header.num_parts = max(1, min(most, _team.count_members(state.board) // num_whole))
+        num_items = header.num_runs * attention.num_kv_heads * header.num_parts
     elif phase.op == Op.MULTIPLY or phase.op == Op.LOGITS:
         num_rows = header.num_live if phase.op == Op.MULTIPLY else header.num_draws
         num_items = _products.count_items(state.products[phase.product], num_rows)
@@ -137,7 +142,7 @@ def _work(state: KernelState, member: int, phase: Any, item: int) -> None:
         if phase.op == Op.LOGITS:
             out, num_rows = state.logits, header.num_draws
         product = state.products[phase.product]
-        _products.multiply(state.inputs, state.weights, state.biases, out, product, num_rows, item)
+        _products.multiply(state, out, product, num_rows, item)
     elif phase.op == Op.ATTEND:
         _attend(state, member, state.attentions[phase.sublayer], item)
     else:
@@ -148,14 +153,16 @@ def _work(state: KernelState, member: int, phase: Any, item: int) -> None:
 def _attend(state: KernelState, member: int, attention: Any, number: int) -> None:
     # Neighbouring items have the same KV head, so a shared prefix is read from the CPU's cache.
     header = state.header[0]
+    number, part = divmod(number, header.num_parts)
     kv_head, run = divmod(number, header.num_runs)
     first, end = state.runs[run, 0], state.runs[run, 1]
-    row, num_heads = state.rows[first], attention.num_heads // attention.num_kv_heads
+    row, group = state.rows[first], attention.num_heads // attention.num_kv_heads
+    first_head, num_heads = share(kv_head * group, (kv_head + 1) * group, part, header.num_parts)
     item = _attention.AttentionItem(
         position=row.position,
         window=attention.window,
         scale=attention.scale,
-        first_head=kv_head * num_heads,
+        first_head=first_head,
         num_heads=num_heads,
         head_dim=attention.head_dim,
         offset=attention.offset + kv_head * attention.head_words,

@@ -1,4 +1,4 @@
-"""Turns an architecture into the kernels' tables, and fills those with a checkpoint's weights."""
+"""Turns an architecture into the kernels' tables and buffers."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
 from triolet.model._backends._pool import mapped_zeros, round_up
-from triolet.model._backends.cpu import _attention, _products, _state
+from triolet.model._backends.cpu import _attention, _state
 from triolet.model._backends.cpu._state import NOTHING, KernelState, Op
 from triolet.model._backends.cpu._team import Team
-from triolet.model._backends.cpu.formats._panels import STRIP, PackedFormat
-from triolet.model._native import _jit
+from triolet.model._backends.cpu._weights import Weights
+from triolet.model._backends.cpu.formats._choice import Formats
+from triolet.model._backends.cpu.formats._panels import STRIP
 from triolet.model._native._dot_products import float_input_type
 from triolet.model._native._tiles import GROUP, TALLEST
 from triolet.model._native._vector import LANES
@@ -34,12 +35,11 @@ _NO_WINDOW = 2**62
 
 
 class Layout:
-    """Gives each part of a model an index in one of the tables, and each weight a place."""
+    """Gives each part of a model an index in one of the tables."""
 
-    def __init__(self, model: Architecture, formats: Mapping[Linear, PackedFormat]) -> None:
-        self._model, self._format_of = model, formats
-        self._formats = _number(formats[linear] for linear in model.linears)
-        self._products, self._norms = _number(model.linears), _number(model.norms)
+    def __init__(self, model: Architecture, formats: Formats) -> None:
+        self._model, self.weights = model, Weights(formats)
+        self._products, self._norms = _number(formats), _number(model.norms)
         self._attentions = _number(model.attentions)
         self._mlps = _number(each for each in model.sublayers if isinstance(each, GatedMlp))
         self._ropes = _number(attention.rope for attention in model.attentions)
@@ -47,7 +47,6 @@ class Layout:
     def make_state(self, team: Team) -> KernelState:
         """Make the tables, and map the weights and buffers, which cost nothing until touched."""
         model, num_rows = self._model, MAX_STEP_TOKENS
-        products, num_words, num_biases = self._place_products()
         norms, num_norm_weights = self._place_norms()
         attentions, block_words = self._place_attentions()
         header = {
@@ -65,7 +64,6 @@ class Layout:
         for row, rope in zip(frequencies, self._ropes, strict=True):
             row[: len(rope.frequencies)] = rope.frequencies
 
-        num_groups = int(products["inputs"].max()) // GROUP
         outputs = max(linear.outputs for each in model.sublayers for linear in each.linears)
         queries = max(each.num_heads * each.head_dim for each in model.attentions)
         # Rows and groups of a slightly odd size don't all fall in the same sets of the CPU's cache.
@@ -73,13 +71,14 @@ class Layout:
             header=_table(_state.HEADER, [header]),
             board=team.board,
             phases=_table(_state.PHASE, self._list_phases()),
-            products=products,
+            products=self.weights.products,
+            matrices=self.weights.matrices,
             norms=norms,
             attentions=attentions,
             mlps=np.array(mlps, _state.MLP),
             ropes=np.array(ropes, _state.ROPE),
-            weights=mapped_zeros(num_words, dtype=np.int32),
-            biases=mapped_zeros(num_biases),
+            weights=mapped_zeros(self.weights.num_words, dtype=np.int32),
+            biases=mapped_zeros(self.weights.num_biases),
             norm_weights=mapped_zeros(num_norm_weights),
             frequencies=frequencies,
             rows=mapped_zeros(num_rows, dtype=_state.ROW),
@@ -88,7 +87,7 @@ class Layout:
             hidden=mapped_zeros(num_rows, round_up(model.hidden_size, GROUP)),
             turns=mapped_zeros(num_rows, len(self._ropes), 2 * num_pairs),
             heads=mapped_zeros(num_rows, round_up(queries, GROUP) + LANES),
-            inputs=tuple(each.inputs.allocate(num_rows + 5, num_groups) for each in self._formats),
+            inputs=self.weights.allocate_inputs(num_rows + 5),
             out=mapped_zeros(num_rows, round_up(outputs, GROUP) + LANES),
             logits=mapped_zeros(MAX_STEP_DRAWS, round_up(model.vocab_size, STRIP)),
             scratch=self._make_scratch(team.size),
@@ -97,17 +96,8 @@ class Layout:
     def load(
         self, checkpoint: Checkpoint, state: KernelState, check_cancelled: Callable[[], None]
     ) -> None:
-        """Pack the checkpoint's weights, a small piece at a time, into a state from this layout."""
-        examples = state.products[0], 0, np.empty((0, 0), np.float32)
-        pack = _jit.compiled(_products.pack, state.inputs, state.weights, *examples)
-        for linear, product in zip(self._products, state.products, strict=True):
-            for first, rows in checkpoint.read_weight(linear):
-                check_cancelled()
-                if padding := product["inputs"] - linear.inputs:
-                    rows = np.pad(rows, ((0, 0), (0, padding)))
-                pack(state.inputs, state.weights, product, first, rows)
-            if linear.bias:
-                state.biases[product["bias"] :][: linear.outputs] = checkpoint.read_bias(linear)
+        """Put the checkpoint's weights into a state from this layout."""
+        self.weights.load(checkpoint, state, check_cancelled)
         for norm, start in zip(self._norms, state.norms["start"], strict=True):
             state.norm_weights[start:][: norm.size] = checkpoint.read_norm(norm)
 
@@ -139,19 +129,6 @@ class Layout:
             previous = sublayer
         yield begin(self._model.head, self._model.final_norm)
         yield phase(Op.LOGITS, self._model.head)
-
-    def _place_products(self) -> tuple[NDArray[Any], int, int]:
-        """Return the table of products, and the numbers of words and of biases that they take."""
-        products, num_words, num_biases = [], 0, 0
-        for linear in self._products:
-            outputs, inputs = round_up(linear.outputs, STRIP), round_up(linear.inputs, GROUP)
-            packed = self._format_of[linear]
-            lines = inputs // GROUP * packed.group_lines
-            bias = num_biases if linear.bias else NOTHING
-            products.append((self._formats[packed], num_words, outputs, inputs, lines, bias))
-            num_words += outputs * lines
-            num_biases += outputs * linear.bias
-        return np.array(products, _state.PRODUCT), num_words, num_biases
 
     def _place_norms(self) -> tuple[NDArray[Any], int]:
         """Return the table of norms, and the length of their weights, each padded to vectors."""

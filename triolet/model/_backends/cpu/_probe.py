@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from triolet.model._backends.cpu.formats._int8 import INT8
+from triolet.model._backends.cpu.formats._bfloat16 import BFLOAT16
 from triolet.model._backends.cpu.formats._panels import PackedFormat
 from triolet.model._native import _jit
 from triolet.model._native import _tiles as tiles
@@ -29,7 +29,7 @@ def check_dot_products(formats: Collection[PackedFormat]) -> None:
         # Attention multiplies bfloat16, whatever the formats of the weights are.
         if float_input_type() is np.uint16 and not _bfloat16_is_right():
             raise ArithmeticError("bfloat16 came out wrong")
-        if INT8 in formats and not _int8_is_right():
+        if set(formats) != {BFLOAT16} and not _int8_is_right():
             raise ArithmeticError("int8 came out wrong")
     except Exception as error:  # Also whatever an LLVM that lacks the instruction raises.
         _logger.warning("using slower kernels, since this CPU's dot products failed: %r", error)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triolet._errors import StartupError
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
 from triolet.model._backends._provider import Compute
+from triolet.model._backends._widening import report_widening
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._layers import Linear
-
-if TYPE_CHECKING:
-    from triolet.model._backends.cpu.formats._panels import PackedFormat
 
 _NUMBA_BYTES = 64 * MIB  # Loading compiled kernels takes this much, beyond importing Numba.
 _COMPILER_BYTES = 128 * MIB
@@ -24,7 +20,7 @@ _VECTOR_FEATURE = re.compile(r"avx|amx|fma|f16c|s?sse|neon|sve|sme|bf16|dotprod|
 
 
 class CpuProvider:
-    """The cpu back end computes in bfloat16, or with weights that it quantizes at load."""
+    """The cpu back end computes from a file's quantized weights, or in bfloat16 or int8."""
 
     name = "cpu"
     revision = 1
@@ -46,9 +42,10 @@ class CpuProvider:
 
     def estimate_bytes(self, checkpoint: Checkpoint, compute: Compute) -> int:
         from triolet.model._backends.cpu._backend import measure
+        from triolet.model._backends.cpu.formats._choice import choose_formats
 
-        model = checkpoint.architecture
-        size, is_compiled = measure(model, _choose_formats(model, compute), compute.num_threads)
+        model, formats = checkpoint.architecture, choose_formats(checkpoint, compute.quantize)
+        size, is_compiled = measure(model, formats, compute.num_threads)
         size += 5 * MAX_STEP_DRAWS * model.vocab_size  # Scores are made from a copy of the logits.
         return size + _NUMBA_BYTES + (0 if is_compiled else _COMPILER_BYTES)
 
@@ -61,19 +58,15 @@ class CpuProvider:
         may_fall_back: bool,
     ) -> Backend[Any]:
         from triolet.model._backends.cpu._backend import CpuBackend
+        from triolet.model._backends.cpu.formats._choice import choose_formats
 
-        formats = _choose_formats(checkpoint.architecture, compute)
+        formats = choose_formats(checkpoint, compute.quantize)
         backend = CpuBackend(checkpoint, formats, compute.num_threads, check_cancelled)
+        kept = (it for each in formats.values() for it, to in each.items() if to.stored_chunk_bytes)
+        report_widening(checkpoint, compute.quantize or compute.dtype, kept)
         return warmed(backend, check_cancelled)
 
     def describe_machine(self, device: str) -> list[str]:
-        from triolet.model._native._jit import CPU_FEATURES
+        from triolet.model._native._jit import CPU_FEATURES, UNLISTED_FEATURES
 
-        return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES))
-
-
-def _choose_formats(model: Architecture, compute: Compute) -> dict[Linear, PackedFormat]:
-    """Say which format each weight is packed in."""
-    from triolet.model._backends.cpu._products import FORMATS
-
-    return dict.fromkeys(model.linears, FORMATS[compute.quantize or compute.dtype])
+        return sorted(filter(_VECTOR_FEATURE.match, CPU_FEATURES - UNLISTED_FEATURES))

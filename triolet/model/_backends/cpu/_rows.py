@@ -43,7 +43,7 @@ def work_on_row(state: KernelState, phase: Any, slot: int) -> None:
     else:
         attention = state.attentions[phase.sublayer]
         out, size = state.heads[index], attention.num_heads * attention.head_dim
-    return _products.encode(state.inputs, state.products[phase.product], slot, out, size)
+    return _products.encode(state, state.products[phase.product], slot, out, size)
 
 
 @spliced
@@ -51,7 +51,7 @@ def _embed(state: KernelState, row: Any, hidden: Floats, turns: Floats) -> None:
     """Look up the row's token, and work out the angles of each RoPE at the row's position."""
     header = state.header[0]
     embedding = state.products[header.embedding]
-    _products.unpack(state.inputs, state.weights, embedding, row.token, hidden)
+    _products.unpack(state, embedding, row.token, hidden)
     for i in range(0, header.hidden_size, LANES):
         v.store(hidden, i, v.load(hidden, i) * v.splat(header.embedding_scale))
     for which, rope in enumerate(state.ropes):

@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 
 from triolet.model._backends.cpu._attention import AttentionScratch
 from triolet.model._backends.cpu._team import Board
-from triolet.model._backends.cpu.formats._panels import EncodedInputs, Floats, Words
+from triolet.model._backends.cpu.formats._bfloat16 import FloatInputs
+from triolet.model._backends.cpu.formats._int8 import Int8Inputs
+from triolet.model._backends.cpu.formats._levels import LevelInputs
+from triolet.model._backends.cpu.formats._panels import Floats, Words
 
 NOTHING = -1
 """This stands in a table for the index of something that is not there, such as a bias."""
@@ -40,12 +43,13 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 
 HEADER = _record(
     "vocab_size hidden_size embedding head block_words pool num_blocks "
-    "left num_spans blocks blocks_length num_draws num_live num_runs",
+    "left num_spans blocks blocks_length num_draws num_live num_runs num_parts",
     floats="embedding_scale",
 )
 """The model as a whole, and the current step.
 
 ``embedding`` and ``head`` are indices of products. ``pool``, ``left`` and ``blocks`` are addresses.
+``num_parts`` is the number of work items among which a KV head's query heads are divided.
 """
 
 PHASE = _record("op product sublayer norm update_norm")
@@ -56,8 +60,14 @@ into the table of that sublayer's kind. ``update_norm`` applies to what is added
 ``norm`` to the sum.
 """
 
-PRODUCT = _record("format start outputs inputs lines bias")
-"""A weight's format, its first word, its padded shape, a panel's lines, and its first bias."""
+PRODUCT = _record("first_matrix end_matrix outputs inputs bias")
+"""A weight's range of matrices, its padded shape, and its first bias."""
+
+MATRIX = _record("column outputs start lines unpack_row encode multiply_strip")
+"""Those outputs of a product, from ``column`` on, whose weights have one format.
+
+``start`` is its first word, and ``lines`` the length of a panel. The rest are kernels' addresses.
+"""
 
 NORM = _record("start size", floats="epsilon")
 
@@ -76,6 +86,14 @@ ROW = _record("token position span first_block is_last draw")
 """One token of the step. ``draw`` is its row of the logits, or `NOTHING`."""
 
 
+class Inputs(NamedTuple):
+    """The inputs of the next product. An encoding that no format of the model takes has no rows."""
+
+    floats: FloatInputs
+    int8: Int8Inputs
+    levels: LevelInputs
+
+
 class KernelState(NamedTuple):
     """Holds all that the kernels use, so that a step is one call with few arguments."""
 
@@ -84,6 +102,7 @@ class KernelState(NamedTuple):
     # The model.
     phases: NDArray[Any]
     products: NDArray[Any]
+    matrices: NDArray[Any]
     norms: NDArray[Any]
     attentions: NDArray[Any]
     mlps: NDArray[Any]
@@ -99,7 +118,7 @@ class KernelState(NamedTuple):
     hidden: Floats  # [rows, hidden_size]: the residual stream.
     turns: Floats  # [rows, ropes, 2 * pairs]: cosines and sines for RoPE.
     heads: Floats  # [rows, heads * head_dim]: queries, and then what they attended to.
-    inputs: tuple[EncodedInputs, ...]  # There is one for each format that the model uses.
+    inputs: Inputs
     out: Floats  # [slots, outputs]
     logits: Floats  # [draws, vocabulary]
     scratch: AttentionScratch

@@ -73,9 +73,15 @@ class Team:
 
 
 @inline
+def count_members(board: Board) -> int:
+    return len(board) - 2
+
+
+@inline
 def start_step(board: Board) -> None:
     atomic_store(board, (len(board) + _STATUS, _IN_STEP), 1)
-    _write(board[_STATUS, _WRITER], address(board), len(board) - 3)  # Any byte wakes one helper.
+    # Any byte wakes one helper.
+    _write(board[_STATUS, _WRITER], address(board), count_members(board) - 1)
 
 
 @inline
@@ -97,7 +103,7 @@ def in_step(board: Board) -> bool:
 
 @inline
 def open_phase(board: Board, phase: int, num_items: int) -> None:
-    size = len(board) - 2
+    size = count_members(board)
     atomic_store(board, (len(board) + _UNFINISHED, 0), num_items)
     for member in range(size):  # The last share is never empty, so the phase can't end meanwhile.
         first, end = num_items * member // size, num_items * (member + 1) // size
@@ -107,7 +113,7 @@ def open_phase(board: Board, phase: int, num_items: int) -> None:
 @inline
 def claim(board: Board, member: int) -> tuple[int, int]:
     """Return a phase and one of its items, or `NO_ITEM` for both."""
-    size = len(board) - 2
+    size = count_members(board)
     for owner in range(member, member + size):
         place = owner - size * (owner >= size), 0
         if _has_item(atomic_load(board, place)):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
 from triolet.model._backends._provider import Compute
+from triolet.model._backends._widening import report_widening
 from triolet.model._sources._checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -76,4 +77,5 @@ def open_torch(
     """Load and warm the torch back end, whose weights the triton back end computes with too."""
     from triolet.model._backends.torch._backend import TorchBackend
 
+    report_widening(checkpoint, compute.dtype)
     return warmed(TorchBackend(checkpoint, compute, check_cancelled), check_cancelled)

@@ -12,6 +12,7 @@ from triolet.model._backends.cpu.formats._panels import (
     Floats,
     PackedFormat,
     Words,
+    first_word,
     plan_fetching,
     strip_kernel,
 )
@@ -33,8 +34,13 @@ class FloatInputs(NamedTuple):
         return cls(mapped_zeros(num_groups, num_rows, GROUP, dtype=float_input_type()))
 
 
+def _pack(_: None, weights: Words, matrix: Any, first: int, rows: Floats) -> None:
+    for i in range(len(rows)):
+        _pack_row(weights, first_word(matrix, first + i), rows[i])
+
+
 @kernel
-def _pack_row(_: FloatInputs, weights: Words, column: int, row: Floats) -> None:
+def _pack_row(weights: Words, column: int, row: Floats) -> None:
     pairs = row.view(np.int32)
     for i in range(0, len(row), LANES):
         v.store(row.view(np.uint16), i, v.load(row, i))
@@ -42,16 +48,15 @@ def _pack_row(_: FloatInputs, weights: Words, column: int, row: Floats) -> None:
         weights[column + line * LANES] = pairs[line]
 
 
-@kernel
-def _unpack_row(_: FloatInputs, weights: Words, column: int, row: Floats) -> None:
+def _unpack_row(_: None, weights: Words, column: int, row: Floats) -> None:
     bits = row.view(np.int32)
     for line in range(len(row) // 2):
         pair = weights[column + line * LANES]
         bits[2 * line], bits[2 * line + 1] = pair << 16, pair & ~0xFFFF
 
 
-@kernel
-def _encode(x: FloatInputs, row: int, source: Floats, size: int) -> None:
+def _encode(inputs: Any, row: int, source: Floats, size: int) -> None:
+    x = inputs.floats
     for i in range(0, size, LANES):
         v.store(x.values, (i // GROUP, row, i % GROUP), v.load(source, i))
 
@@ -73,12 +78,21 @@ def _multiply_tile(zeros: Any, x: FloatInputs, weights: Words, out: Floats, job:
         tiles.store_tile(out, (row, column + panel * LANES), total)
 
 
+_multiply_tiles = strip_kernel(_multiply_tile, tiles.TALLEST)
+
+
+def _multiply_strip(
+    _: None, inputs: Any, weights: Words, out: Floats, matrix: Any, job: Any
+) -> None:
+    _multiply_tiles(inputs.floats, weights, out, matrix, job)
+
+
 BFLOAT16 = PackedFormat(
     name="bfloat16",
     inputs=FloatInputs,
-    group_lines=GROUP // 2,
-    pack_row=_pack_row,
+    chunk_lines=GROUP // 2,
+    pack=_pack,
     unpack_row=_unpack_row,
     encode=_encode,
-    multiply_strip=strip_kernel(_multiply_tile, tiles.TALLEST),
+    multiply_strip=_multiply_strip,
 )

@@ -16,6 +16,7 @@ from triolet.model._backends.cpu.formats._panels import (
     Floats,
     PackedFormat,
     Words,
+    first_word,
     plan_fetching,
     strip_kernel,
 )
@@ -60,8 +61,13 @@ def _blend(row: Floats, size: int) -> None:
         v.store(row, i + 3 * LANES, (a - b) - (c - d))
 
 
+def _pack(_: None, weights: Words, matrix: Any, first: int, rows: Floats) -> None:
+    for i in range(len(rows)):
+        _pack_row(weights, first_word(matrix, first + i), rows[i])
+
+
 @kernel
-def _pack_row(_: Int8Inputs, weights: Words, column: int, row: Floats) -> None:
+def _pack_row(weights: Words, column: int, row: Floats) -> None:
     _blend(row, len(row))
     quads = row.view(np.int32)
     for group in range(len(row) // GROUP):
@@ -78,8 +84,7 @@ def _pack_row(_: Int8Inputs, weights: Words, column: int, row: Floats) -> None:
         column += (_GROUP_LINES + 1) * LANES
 
 
-@kernel
-def _unpack_row(_: Int8Inputs, weights: Words, column: int, row: Floats) -> None:
+def _unpack_row(_: None, weights: Words, column: int, row: Floats) -> None:
     for i in range(len(row)):
         group = column + i // GROUP * (_GROUP_LINES + 1) * LANES
         level = weights[group + i % GROUP // 4 * LANES] >> 8 * (i % 4)
@@ -88,8 +93,8 @@ def _unpack_row(_: Int8Inputs, weights: Words, column: int, row: Floats) -> None
     _blend(row, len(row))
 
 
-@kernel
-def _encode(x: Int8Inputs, row: int, source: Floats, size: int) -> None:
+def _encode(inputs: Any, row: int, source: Floats, size: int) -> None:
+    x = inputs.int8
     _blend(source, size)
     for group in range(size // GROUP):
         start, top, total = group * GROUP, v.splat(1e-30), v.splat(0)
@@ -129,12 +134,21 @@ def _multiply_tile(zeros: Any, x: Int8Inputs, weights: Words, out: Floats, job: 
         tiles.store_tile(out, (row, column + panel * LANES), total)
 
 
+_multiply_tiles = strip_kernel(_multiply_tile, tiles.TALLEST_INT8)
+
+
+def _multiply_strip(
+    _: None, inputs: Any, weights: Words, out: Floats, matrix: Any, job: Any
+) -> None:
+    _multiply_tiles(inputs.int8, weights, out, matrix, job)
+
+
 INT8 = PackedFormat(
     name="int8",
     inputs=Int8Inputs,
-    group_lines=_GROUP_LINES + 1,
-    pack_row=_pack_row,
+    chunk_lines=_GROUP_LINES + 1,
+    pack=_pack,
     unpack_row=_unpack_row,
     encode=_encode,
-    multiply_strip=strip_kernel(_multiply_tile, tiles.TALLEST_INT8),
+    multiply_strip=_multiply_strip,
 )

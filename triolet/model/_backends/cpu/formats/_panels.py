@@ -14,13 +14,15 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from triolet.model._native._jit import inline, kernel
+from triolet.model._native._jit import inline
+from triolet.model._native._tiles import GROUP
 from triolet.model._native._vector import LANES
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.int32]
 
 STRIP = 2 * LANES  # One work item computes this many outputs.
+BAND = 64  # It does so for this many rows at most, whose inputs should stay in the L2 cache.
 _NEAR = 16 * LANES  # How many words ahead to fetch, when a tile goes as fast as memory does.
 
 
@@ -35,32 +37,46 @@ class EncodedInputs(Protocol):
 class PackedFormat:
     """A way to keep a weight in memory, with the kernels that work on it.
 
-    Each kernel's first argument is an instance of *inputs*, whose class is what selects it.
+    Each kernel is compiled by itself, and the forward pass calls it by its address. So a format is
+    compiled only when a model first uses it, and the forward pass once for all mixtures.
 
     Attributes:
-        group_lines: The number of lines in a panel for each group of 64 inputs.
-        pack_row: Writes one output's weights, from floats that it may overwrite.
+        variant: The first argument of all kernels but *encode*, for formats that share theirs.
+        chunk_inputs: A panel has *chunk_lines* lines for every so many inputs.
+        stored_chunk_bytes: If the format is packed from a file's own bytes, their number for one
+            output's share of a chunk. Otherwise it is packed from floats.
+        pack: Writes some outputs' weights, from padded rows that it may overwrite.
         unpack_row: Reads one output's weights back, which is how a token is embedded.
-        encode: Makes one row of inputs, from floats that it may overwrite.
+        encode: Makes one row of inputs, from floats that only int8's overwrites.
         multiply_strip: Computes one strip of outputs for a range of rows.
     """
 
     name: str
+    variant: object = None
     inputs: type[EncodedInputs]
-    group_lines: int
-    pack_row: Callable[..., None]
+    chunk_inputs: int = GROUP
+    chunk_lines: int
+    stored_chunk_bytes: int | None = None
+    pack: Callable[..., None]
     unpack_row: Callable[..., None]
     encode: Callable[..., None]
     multiply_strip: Callable[..., None]
 
 
 @inline
-def first_word(product: Any, output: int) -> int:
+def first_word(matrix: Any, output: int) -> int:
     """Return where an output's first word is. Its others follow at steps of a line."""
     # Even panels come first and odd ones after, since memory is faster in two long runs than one.
     strip, lane = divmod(output, STRIP)
-    panel = strip + lane // LANES * (product.outputs // STRIP)
-    return int(product.start + panel * product.lines * LANES + lane % LANES)
+    panel = strip + lane // LANES * (matrix.outputs // STRIP)
+    return int(matrix.start + panel * matrix.lines * LANES + lane % LANES)
+
+
+@inline
+def locate_strip(matrix: Any, strip: int) -> tuple[int, int, int]:
+    """Return a strip's column in the outputs, its first word, and the gap to its second panel."""
+    gap = matrix.lines * matrix.outputs // 2
+    return matrix.column + strip * STRIP, first_word(matrix, strip * STRIP), gap
 
 
 @inline
@@ -82,16 +98,14 @@ def plan_fetching(start: int, lines: int, first_pass: int, num_passes: int) -> t
 
 
 def strip_kernel(multiply_tile: Any, tallest: int) -> Callable[..., None]:
-    """Make a format's ``multiply_strip``, which shares the rows evenly among its tiles."""
+    """Make a kernel that shares the rows of a strip evenly among a format's tiles."""
 
-    @kernel
-    def multiply_strip(
-        x: Any, weights: Words, out: Floats, product: Any, column: int, first: int, end: int
-    ) -> None:
-        num_tiles = (end - first + tallest - 1) // tallest
-        strip = column, first_word(product, column), product.lines * product.outputs // 2
+    @inline
+    def multiply_tiles(x: Any, weights: Words, out: Floats, matrix: Any, job: Any) -> None:
+        strip, first, end = job
+        num_tiles, place = (end - first + tallest - 1) // tallest, locate_strip(matrix, strip)
         for tile in range(num_tiles):
             row, rows = share(first, end, tile, num_tiles)
-            multiply_tile(rows, x, weights, out, (row, *strip, product.lines, tile, num_tiles))
+            multiply_tile(rows, x, weights, out, (row, *place, matrix.lines, tile, num_tiles))
 
-    return multiply_strip
+    return multiply_tiles
