@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test quick lint gpu-check
+.PHONY: serve test quick lint gpu-check arm-check
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/.serve
@@ -24,6 +24,9 @@ lint: .venv/.dev
 # Installs nothing, so that it works with no network.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+arm-check: .venv/.dev
+	bash .ci/arm-check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
