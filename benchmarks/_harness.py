@@ -39,12 +39,16 @@ class Verdicts:
         self._all_held &= bool(held)
 
 
+def memory_of(pid, field):
+    """In MiB. VmHWM is the kernel's own record of the peak, which no sampling can miss."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) / 1024
+
+
 @attrs.define
 class WatchedServer(Server):
     def memory(self, field="VmRSS"):
-        """In MiB. VmHWM is the kernel's own record of the peak, which no sampling can miss."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) / 1024
+        return memory_of(self.process.pid, field)
 
     def cpu_seconds(self):
         """By the process's own clock, which is far finer than the ticks in /proc."""

@@ -1,10 +1,11 @@
 """Time the cpu back end's steps, beside this machine's limits measured in the same run.
 
-python -m benchmarks.kernels [MODEL] [--quantize int8] [--threads N]
+python -m benchmarks.kernels [MODEL] [--quantize int8] [--threads N] [--steps REGEX]
 """
 
 import argparse
 import random
+import re
 import statistics
 import time
 from array import array
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--quantize")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", default="", help="time only the steps whose names match")
     args = parser.parse_args()
     checkpoint = open_checkpoint(args.model)
     compute = Compute(backend="cpu", quantize=args.quantize, threads=args.threads)
@@ -126,6 +128,7 @@ def main() -> None:
     model.allocate(NUM_BLOCKS)
     cases, block = dict(_cases(checkpoint.architecture.vocab_size)), bytearray(model.block_bytes)
     model.run(cases["prefill 48"])
+    cases = {name: step for name, step in cases.items() if re.search(args.steps, name)}
     model.read_block(1, memoryview(block))
     for i in range(NUM_BLOCKS):
         model.write_block(i, memoryview(block))

@@ -1,6 +1,6 @@
 """Compare the back ends' perplexity on a text, by default Python's own reference manual.
 
-python -m benchmarks.perplexity [MODEL] [--text FILE] [--windows 8]
+python -m benchmarks.perplexity [MODEL ...] [--text FILE] [--windows 8]
 """
 
 import argparse
@@ -10,11 +10,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet.model._load import Compute, LoadedModel, load_model
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
+from triolet.model._text._loading import load_text
 
 WINDOW = 512
 MANUAL = " ".join("\n".join(topics.values()).split())
@@ -22,7 +22,8 @@ MANUAL = " ".join("\n".join(topics.values()).split())
 
 def cut_windows(checkpoint: Checkpoint, text: str, count: int) -> list[list[int]]:
     """Up to *count* passages, from places spread evenly over the text."""
-    ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+    tokenizer, _ = load_text(checkpoint, None)
+    ids = list(tokenizer.encode(text, limit=len(text.encode()) + 2))
     starts = range(0, len(ids) - 1, max(WINDOW, len(ids) // count))
     return [ids[start : start + WINDOW] for start in starts[:count]]
 
@@ -41,25 +42,29 @@ def perplexity(model: LoadedModel, windows: list[list[int]]) -> float:
     return math.exp(np.mean(losses))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path)
-    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
-    args = parser.parse_args()
-    checkpoint = open_checkpoint(args.model)
-    windows = cut_windows(checkpoint, args.text.read_text() if args.text else MANUAL, args.windows)
-    reference = None
-    for compute in (
-        Compute(backend="torch", dtype="float32"),
-        Compute(backend="cpu"),
-        Compute(backend="cpu", quantize="int8"),
-    ):
+def compare(name: str, text: str, num_windows: int) -> None:
+    checkpoint = open_checkpoint(name)
+    windows, reference = cut_windows(checkpoint, text, num_windows), None
+    computes = [Compute(backend="torch", dtype="float32"), Compute(backend="cpu")]
+    if checkpoint.gguf_metadata is None:
+        computes.append(Compute(backend="cpu", quantize="int8"))
+    print(name)
+    for compute in computes:
         model = load_model(checkpoint, compute, lambda: None)
         value = perplexity(model, windows)
         model.close()
         reference = reference or value
-        print(f"{model.description:40} {value:8.3f} {value / reference - 1:+8.2%}")
+        print(f"  {model.description:50} {value:8.3f} {value / reference - 1:+8.2%}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
+    args = parser.parse_args()
+    for name in args.models:
+        compare(name, args.text.read_text() if args.text else MANUAL, args.windows)
 
 
 if __name__ == "__main__":

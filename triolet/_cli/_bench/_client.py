@@ -128,7 +128,7 @@ class Client:
         body = {
             "model": self.model,
             "messages": [
-                {"role": "system", "content": system},
+                *([{"role": "system", "content": system}] if system else []),
                 {"role": "user", "content": question},
             ],
             "max_tokens": max_tokens,
