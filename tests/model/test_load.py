@@ -144,7 +144,9 @@ from triolet.model._load import estimate_bytes
 def memory(field):
     return int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0]) << 10
 
-checkpoint, compute = open_checkpoint(sys.argv[1]), Compute(backend=sys.argv[2], device="cpu")
+checkpoint, backend = open_checkpoint(sys.argv[1]), sys.argv[2]
+# OpenMP's threads crawl on a machine that is doing anything else.
+compute = Compute(backend=backend, device="cpu", threads=1 if backend == "torch" else None)
 allowed = estimate_bytes(checkpoint, compute) + memory("VmRSS")
 model = load_model(checkpoint, compute, lambda: None)
 peak = memory("VmHWM")
