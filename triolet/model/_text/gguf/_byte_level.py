@@ -64,7 +64,7 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = {
     "dbrx": _GPT4,  # Phi-4 has this one.
     "gpt-4o": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"(?i:{_SUFFIX})?"),)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
     "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
@@ -89,7 +89,7 @@ def make_byte_level(
     metadata: Metadata, tokens: TokenList, pre: PreTokenizer
 ) -> tokenizers.Tokenizer:
     merges = [_split_merge(each) for each in metadata.require_list(Keys.Tokenizer.MERGES, str)]
-    ids = tokens.ids(metadata)
+    ids = tokens.ids()
     for left, right in merges:  # The library would panic, which no `except Exception` catches.
         if left not in ids or right not in ids or left + right not in ids:
             raise metadata.damaged(f"its vocabulary lacks a token to merge {left!r} and {right!r}")
@@ -101,12 +101,7 @@ def make_byte_level(
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     inner.decoder = decoders.ByteLevel()
-    inner.add_tokens(
-        [
-            tokenizers.AddedToken(tokens.texts[index], special=is_control, normalized=False)
-            for index, is_control in tokens.added().items()
-        ]
-    )
+    inner.add_tokens(tokens.added())
     return inner
 
 

@@ -19,8 +19,6 @@ _logger = logging.getLogger("triolet")
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # The vocabulary spells a space with this.
 _PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
-# Phi-3's other added tokens swallow the white space after them, which its files don't record.
-_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def make_sentencepiece(metadata: Metadata, tokens: TokenList) -> tokenizers.Tokenizer:
@@ -28,16 +26,11 @@ def make_sentencepiece(metadata: Metadata, tokens: TokenList) -> tokenizers.Toke
     scheme = metadata.get(_PREPEND_SCHEME, str) if adds_space else "never"
     if scheme not in (None, "never", "first", "always"):
         raise metadata.unsupported(f"the {_PREPEND_SCHEME} {scheme!r}")
-    added = tokens.added()
-    # The converter turns the sign into a plain space in added tokens. With the sign restored, and
-    # found in the normalized text, such a token matches either spelling as it did before.
-    spaced = {index for index in added if scheme == "never" and not tokens.texts[index].strip(" ")}
-    for index in spaced:
-        tokens.texts[index] = tokens.texts[index].replace(" ", _SPACE)
-    ids = tokens.ids(metadata)
-    unknown = next((tokens.texts[i] for i in added if tokens.kinds[i] == TokenType.UNKNOWN), None)
+    runs = _respell_runs_of_spaces(tokens) if scheme == "never" else set()
+    kinds = zip(tokens.texts, tokens.kinds, strict=True)
+    unknown = next((text for text, kind in kinds if kind == TokenType.UNKNOWN), None)
     merges = _find_merges(tokens, _read_scores(metadata, tokens))
-    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    model = models.BPE(tokens.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
     inner.normalizer = normalizers.Replace(" ", _SPACE)
     if scheme is None:  # A space opens the text, and follows each added token.
@@ -46,19 +39,19 @@ def make_sentencepiece(metadata: Metadata, tokens: TokenList) -> tokenizers.Toke
         inner.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (scheme != "never"))
-    is_phi3 = metadata.get(Keys.General.ARCHITECTURE, str) == "phi3"
-    inner.add_tokens(
-        [
-            tokenizers.AddedToken(
-                tokens.texts[index],
-                special=is_control,
-                normalized=index in spaced,
-                rstrip=is_phi3 and tokens.texts[index] not in _PHI3_KEEPS_SPACE,
-            )
-            for index, is_control in added.items()
-        ]
-    )
+    inner.add_tokens(tokens.added(normalized=runs))
     return inner
+
+
+def _respell_runs_of_spaces(tokens: TokenList) -> set[int]:
+    """Gemma has added tokens for runs of `_SPACE`, which the converter spells with plain spaces.
+
+    Restore them, and return their ids. In the normalized text they stand for either character.
+    """
+    runs = {index for index, text in enumerate(tokens.texts) if text and not text.strip(" ")}
+    for index in runs:
+        tokens.texts[index] = _SPACE * len(tokens.texts[index])
+    return runs
 
 
 def _read_scores(metadata: Metadata, tokens: TokenList) -> list[float]:

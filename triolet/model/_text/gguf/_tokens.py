@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import attrs
+import tokenizers
 from gguf import Keys, TokenType
 
 from triolet.model._sources.gguf._metadata import Metadata
 
 _CONTROLS = frozenset({TokenType.CONTROL, TokenType.UNKNOWN})
 _ADDED = _CONTROLS | {TokenType.USER_DEFINED}
+_PHI_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")
 
 
 @attrs.frozen
 class TokenList:
     """Each token's text, and its kind, which is a `TokenType`."""
 
+    _metadata: Metadata
     texts: list[str]
     kinds: list[int]
 
-    def added(self) -> dict[int, bool]:
-        """Return the tokens that are found in a text before it is split, by their ids.
-
-        Each value says whether the token is a control token, which adds nothing to a reply.
-        """
-        return {index: kind in _CONTROLS for index, kind in enumerate(self.kinds) if kind in _ADDED}
-
-    def ids(self, metadata: Metadata) -> dict[str, int]:
+    def ids(self) -> dict[str, int]:
         ids = {text: index for index, text in enumerate(self.texts)}
         if len(ids) != len(self.texts):
             twice = next(text for index, text in enumerate(self.texts) if ids[text] != index)
-            raise metadata.damaged(f"its vocabulary has {twice!r} twice")
+            raise self._metadata.damaged(f"its vocabulary has {twice!r} twice")
         return ids
+
+    def added(self, normalized: Container[int] = ()) -> list[tokenizers.AddedToken]:
+        """Return the tokens that are found in a text before it is split.
+
+        In Phi's tokenizers most of them swallow the white space that follows, and in that of the
+        14B Phi-4 all do so on both sides. A file doesn't record that.
+
+        Args:
+            normalized: The ids of those that are looked for after the text is normalized.
+        """
+        is_phi = self._metadata.get(Keys.General.ARCHITECTURE, str) == "phi3"
+        is_14b = is_phi and self._metadata.get(Keys.Tokenizer.PRE, str) == "dbrx"
+        return [
+            tokenizers.AddedToken(
+                text,
+                special=kind in _CONTROLS,
+                normalized=index in normalized,
+                lstrip=is_14b,
+                rstrip=is_14b or (is_phi and text not in _PHI_KEEPS_SPACE),
+            )
+            for index, (text, kind) in enumerate(zip(self.texts, self.kinds, strict=True))
+            if kind in _ADDED
+        ]
 
 
 def read_tokens(metadata: Metadata) -> TokenList:
@@ -41,4 +62,4 @@ def read_tokens(metadata: Metadata) -> TokenList:
         raise metadata.damaged(f"it has {len(texts)} tokens, but {len(kinds)} types for them")
     while kinds and kinds[-1] == TokenType.UNUSED:
         del texts[-1], kinds[-1]
-    return TokenList(texts, kinds)
+    return TokenList(metadata, texts, kinds)

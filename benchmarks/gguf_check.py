@@ -1,0 +1,149 @@
+"""Check GGUF files from llama.cpp's converter against the checkpoints that they were made from.
+
+python -m benchmarks.gguf_check [--model CHECKPOINT FILE ...] [--vocabularies FOLDER]
+
+A file must give its checkpoint's tokens, for plain text and for a chat. If it holds floats, it must
+also give the logits of ``transformers``. A quantized file can't, so each of its tensors must be
+near the checkpoint's, and the cpu back end must agree with the same file in float32.
+
+FOLDER is the ``models`` folder of llama.cpp's source, which has vocabularies with expected ids.
+"""
+
+import argparse
+import sys
+from array import array
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from numpy.linalg import norm
+
+from triolet._errors import StartupError
+from triolet._protocol import BLOCK_TOKENS, Chat, Sampling, Span, Step
+from triolet.model._load import Compute, load_model
+from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
+from triolet.model._sources._source import pieces
+from triolet.model._sources.gguf._header import read_header
+from triolet.model._text._loading import load_text
+from triolet.model._text.gguf._tokenizer import build_tokenizer
+
+TEXTS = [
+    *topics.values(),
+    "  Zoe\u0308's café: 1234567 × ½ isn't ٣٤.\r\n\r\n\tWE'LL see 你好, мир 🙂🇫🇷  ",  # noqa: RUF001
+    "camelCaseName = {'a/b': [0.5e-3]}\n" + " " * 70 + "\N{LOWER ONE EIGHTH BLOCK}" * 3,
+]
+LENGTH = 192  # Tokens whose logits are compared.
+FLOAT32, CPU = Compute(backend="torch", device="cpu", dtype="float32"), Compute(backend="cpu")
+# Each error is a root mean square, as a share of that of the expected values.
+FLOAT_ERROR = 1e-3
+TENSOR_ERROR = 0.5  # Q2_K is off by about 0.3, and rows in the wrong order by 1.4.
+CPU_ERROR = 0.1
+
+Finding = tuple[bool, str]
+
+
+def check_model(original: Checkpoint, converted: Checkpoint, logits: bool) -> Iterator[Finding]:
+    (theirs, _), (ours, _) = load_text(original, None), load_text(converted, None)
+    controls = [ours.spell(token).decode() for token in sorted(ours.end_tokens)]
+    texts = [*TEXTS, *(f"a {control} b{control}\nc" for control in controls)]
+    chats = [Chat(messages=[{"role": "user", "content": text}]) for text in texts[-5:]]
+    prompts = [*texts, *chats]
+    wrong = sum(ours.encode(each, 10**6) != theirs.encode(each, 10**6) for each in prompts)
+    yield not wrong, f"{len(prompts) - wrong} of {len(prompts)} prompts have the same tokens"
+    size = converted.architecture.vocab_size
+    wrong = sum(ours.spell(token) != theirs.spell(token) for token in range(size))
+    yield not wrong, f"{size - wrong} of {size} tokens have the same text"
+    yield ours.end_tokens >= theirs.end_tokens, f"a reply ends at {' '.join(controls)}"
+
+    source = converted.source
+    kinds = {source.format_of(name) for name in source.shapes}
+    worst = max(tensor_error(original, converted, name) for name in source.shapes)
+    names = ", ".join(sorted({kind.name for kind in kinds}))
+    yield worst < TENSOR_ERROR, f"the worst tensor is off by {worst:.2g} ({names})"
+    if not logits:
+        return
+    tokens = ours.encode(topics["types"], 10**6)[:LENGTH]
+    widened = our_logits(converted, FLOAT32, tokens)
+    error = relative_error(widened, their_logits(original, tokens))
+    is_quantized = any(kind.chunk_values > 1 for kind in kinds)
+    yield is_quantized or error < FLOAT_ERROR, f"logits in float32 are off by {error:.2g}"
+    error = relative_error(our_logits(converted, CPU, tokens), widened)
+    yield error < CPU_ERROR, f"the cpu back end differs from those by {error:.2g}"
+
+
+def tensor_error(original: Checkpoint, converted: Checkpoint, name: str) -> float:
+    """Compare the first half a million values, which span several heads."""
+    _, stop = next(pieces(converted.source.shapes[name]))
+    return relative_error(*(each.source.read(name, 0, 4 * stop) for each in (converted, original)))
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(norm(actual - expected) / norm(expected))
+
+
+def our_logits(checkpoint: Checkpoint, compute: Compute, tokens: array) -> np.ndarray:
+    blocks, rows = array("i", range(LENGTH // BLOCK_TOKENS)), []
+    with closing(load_model(checkpoint, compute, lambda: None)) as model:
+        model.allocate(len(blocks))
+        for start in range(0, len(tokens), model.max_step_draws):
+            end = min(start + model.max_step_draws, len(tokens))
+            span = Span(tokens[:end], start, blocks, end, end - start, Sampling())
+            rows.append(model.logits(Step((span,), bytearray(1))))
+    return np.concatenate(rows)
+
+
+def their_logits(checkpoint: Checkpoint, tokens: array) -> np.ndarray:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
+
+
+def check_vocabulary(path: Path) -> Finding:
+    """Beside the file, one file has texts between separators, and one a line of ids for each."""
+    try:
+        inner, _ = build_tokenizer(read_header(path).metadata)
+    except StartupError as error:
+        return True, f"refused, since it{str(error).removeprefix(str(path)).partition(';')[0]}"
+    *texts, _ = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = Path(f"{path}.out").read_text().splitlines()
+    right = sum(
+        inner.encode(text, add_special_tokens=False).ids == [*map(int, line.split())]
+        for text, line in zip(texts, lines, strict=True)
+    )
+    return right == len(texts), f"{right} of {len(texts)} texts have the expected ids"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", nargs=2, action="append", default=[], metavar=("CHECKPOINT", "FILE")
+    )
+    parser.add_argument("--vocabularies", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--no-logits", action="store_true", help="for a model that doesn't fit in float32"
+    )
+    args = parser.parse_args()
+    results = []
+
+    def report(path: Path, finding: Finding) -> None:
+        results.append(finding[0])
+        print(f"{'ok  ' if finding[0] else 'FAIL'} {path.name}: {finding[1]}", flush=True)
+
+    for folder, file in args.model:
+        checkpoints = open_checkpoint(folder), open_checkpoint(file)
+        for finding in check_model(*checkpoints, logits=not args.no_logits):
+            report(Path(file), finding)
+    for texts in sorted(args.vocabularies.glob("*.gguf.inp")) if args.vocabularies else ():
+        report(texts.with_suffix(""), check_vocabulary(texts.with_suffix("")))
+    if not results:
+        parser.error("there is nothing to check")
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
