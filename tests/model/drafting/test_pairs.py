@@ -15,6 +15,7 @@ import trio
 import triolet
 from tests import ROOT
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
+from tests.gguf_files import convert, write_gguf
 from tests.model.steps import block_bytes, greedy, loaded, random_tokens, span, step
 from triolet._protocol import DraftRequest
 from triolet._units import MIB
@@ -97,6 +98,14 @@ async def test_vocabularies_may_differ_by_padding(sizes, tmp_path):
     async with triolet.open_runtime(model, draft_model=draft_model) as runtime:
         await runtime.generate("Hi", max_tokens=9, seed=0, ignore_eos=True)
         assert runtime.statistics().tokens.drafted > 0
+
+
+async def test_a_gguf_file_and_a_folder_draft_for_each_other(checkpoint, tmp_path):
+    file = write_gguf(tmp_path / "model.gguf", *convert(checkpoint))
+    for model, draft_model in (checkpoint, file), (file, checkpoint):
+        async with triolet.open_runtime(model, draft_model=draft_model) as runtime:
+            await runtime.generate("Hi", max_tokens=40, temperature=0, ignore_eos=True)
+            assert runtime.statistics().tokens.accepted > 20
 
 
 @contextmanager

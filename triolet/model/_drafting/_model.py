@@ -78,8 +78,6 @@ class DraftedModel:
         return self._check(step, drafts)
 
     def trim(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            self._progress.forget_block(block)
         self._served.trim(blocks)
         self._draft_model.trim(blocks)
 
