@@ -52,7 +52,7 @@ def open_runtime(
     request_timeout: str | float | None = None,
     stall_timeout: str | float | None = None,
 ) -> AbstractAsyncContextManager[Runtime]:
-    """Load *model*, a hub name or a folder, and generate with it inside the ``async with``.
+    """Load *model*, a hub name, a folder or a GGUF file, and use it inside the ``async with``.
 
     The keywords are the flags of ``triolet serve``, and None means the flag's default. Here
     *memory_budget* bounds what the runtime adds to the process.
@@ -126,7 +126,8 @@ def _load(
     try:
         read_sampling(defaults, tokenizer.vocab_size)
     except InvalidRequestError as error:
-        raise StartupError(f"generation_config.json is wrong: {error}") from None
+        origin = f"the metadata of {name}" if checkpoint.gguf_metadata else "generation_config.json"
+        raise StartupError(f"{origin} is wrong: {error}") from None
     draft = None
     if settings.draft_model:
         draft = open_draft_checkpoint(settings.draft_model, checkpoint, tokenizer, compute)

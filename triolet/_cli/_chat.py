@@ -39,7 +39,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newl
 @click.option("--seed", type=int, help="Makes replies repeatable.")
 @model_and_flags(RuntimeSettings)
 def chat(model: str, system: str | None, **flags: Any) -> None:
-    """Chat with MODEL, a hub name or a folder, in the terminal.
+    """Chat with MODEL, a hub name, a folder or a GGUF file, in the terminal.
 
     Ctrl-C stops a reply and Ctrl-D leaves. From a pipe, each line is a message.
     """

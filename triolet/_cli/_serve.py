@@ -31,7 +31,7 @@ FAREWELL_SECONDS = 1  # For the last events to reach the sockets.
 @click.command()
 @model_and_flags(ServerSettings, AccessSettings, RuntimeSettings)
 def serve(model: str, **flags: Any) -> None:
-    """Serve MODEL, a hub name or a folder, to OpenAI clients and browsers.
+    """Serve MODEL, a hub name, a folder or a GGUF file, to OpenAI clients and browsers.
 
     Each flag is also a variable: --memory-budget is TRIOLET_MEMORY_BUDGET.
     """

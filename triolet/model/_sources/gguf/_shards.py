@@ -43,6 +43,11 @@ def read_shards(first: Path) -> Shards:
         if _position(header.metadata) != (index, count):
             raise header.metadata.damaged(f"it is not shard {index + 1} of {count}")
         entries += header.tensors
+    if (listed := metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, int)) not in (
+        None,
+        len(entries),
+    ):
+        raise metadata.damaged(f"its shards have {len(entries)} tensors, and should have {listed}")
     tensors: dict[str, TensorEntry] = {}
     for entry in entries:
         if tensors.setdefault(entry.name, entry) is not entry:
