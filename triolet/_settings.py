@@ -146,6 +146,8 @@ def _origins(value: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class RuntimeSettings:
+    """Says how to load a model, and how much its runtime may take on."""
+
     revision: str | None = _setting(
         _revision, None, "NAME", "A branch, tag or commit of a model on the hub. Default: main."
     )
@@ -216,6 +218,8 @@ class RuntimeSettings:
 
 @attrs.frozen(kw_only=True)
 class AccessSettings:
+    """Says which clients may use the HTTP routes."""
+
     api_key: str | None = _setting(_api_key, None, "KEY", "Require this key of clients.")
     cors_origin: tuple[str, ...] = _setting(
         _origins, (), "ORIGIN", "Let pages from this origin call the API. May be repeated."
@@ -224,6 +228,8 @@ class AccessSettings:
 
 @attrs.frozen(kw_only=True)
 class ServerSettings:
+    """Says where the server listens, and how it treats connections."""
+
     host: str = _setting(str, "127.0.0.1", "HOST", "The address to listen on.")
     port: int = _setting(_integer(0, 65535), 8000, "PORT", "The port; 0 picks a free one.")
     drain_timeout: float = _setting(

@@ -21,8 +21,8 @@ def headroom_bytes(max_context: int) -> int:
 
 
 def workspace_bytes(max_context: int) -> int:
-    """This is for chores. It is enough to render and tokenize a chat that fills the context."""
-    return 24 * MIB + 384 * max_context
+    """This is for chores. It holds a grammar's compiler, or a chat that fills the context."""
+    return 24 * MIB + 384 * max(max_context, 1024)
 
 
 def least_budget(model_bytes: int, max_context: int) -> int:
