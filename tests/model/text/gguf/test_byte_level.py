@@ -96,6 +96,7 @@ def test_start_and_end_tokens_are_added_as_the_file_says(pre, stated, text):
     ("architecture", "pre", "text"),
     [
         ("llama", "dbrx", "a <|end|> b"),
+        ("phi3", "smollm", "a <|end|> b"),
         ("phi3", "gpt-4o", "a <|end|>b"),
         ("phi3", "dbrx", "a<|end|>b"),
     ],

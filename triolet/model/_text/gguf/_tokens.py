@@ -12,6 +12,7 @@ from triolet.model._sources.gguf._metadata import Metadata
 
 _CONTROLS = frozenset({TokenType.CONTROL, TokenType.UNKNOWN})
 _ADDED = _CONTROLS | {TokenType.USER_DEFINED}
+_PHI_PRE_TOKENIZERS = ("default", "gpt-4o", "dbrx")  # Of Phi-3, Phi-4-mini and Phi-4.
 _PHI_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")
 
 
@@ -39,8 +40,10 @@ class TokenList:
         Args:
             normalized: The ids of those that are looked for after the text is normalized.
         """
-        is_phi = self._metadata.get(Keys.General.ARCHITECTURE, str) == "phi3"
-        is_14b = is_phi and self._metadata.get(Keys.Tokenizer.PRE, str) == "dbrx"
+        architecture = self._metadata.get(Keys.General.ARCHITECTURE, str)
+        pre = self._metadata.get(Keys.Tokenizer.PRE, str) or "default"
+        is_phi = architecture == "phi3" and pre in _PHI_PRE_TOKENIZERS
+        is_14b = is_phi and pre == "dbrx"
         return [
             tokenizers.AddedToken(
                 text,
