@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from triolet import InvalidRequestError
+from triolet._units import MIB
 
 MAX_DEPTH = 64
 MAX_WEIGHT = 400_000  # A value weighs 1, and a string, list or object 2 more.
@@ -91,10 +92,21 @@ async def weigh(body: bytes, most: int) -> int:
     return count
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+async def notice_leaving(size: int) -> None:
+    """Pause between two passes over a text of this size, if each takes some milliseconds.
+
+    A bare checkpoint would not do, since a disconnect takes a few rounds of the loop to arrive.
+    """
+    if size > MIB:
+        await trio.sleep(0.001)
+
+
+async def parse_object(body: bytes) -> dict[str, Any]:
     """Parse a body that `weigh` has passed. A field that is null counts as absent."""
     try:
-        value = json.loads(body.decode())
+        text = body.decode()
+        await notice_leaving(len(body))
+        value = json.loads(text)
     except UnicodeDecodeError as error:
         message = f"the body is not UTF-8: byte {error.start} is 0x{body[error.start]:02x}"
         raise InvalidRequestError(message) from None

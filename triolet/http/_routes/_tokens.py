@@ -51,6 +51,7 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
             current_exchange().expect_response(CHARACTER_BYTES * length, "tokens")
             await trio.lowlevel.checkpoint()
         text = runtime.detokenize(tokens)
+        await _json.notice_leaving(length)
         return json_response({"prompt": text, "content": text})
 
     @app.post("/v1/messages/count_tokens")

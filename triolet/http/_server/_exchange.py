@@ -125,7 +125,7 @@ class Exchange(TrioASGIHTTPConnection):
         self._body_bytes = BODY_COPIES * len(body) + _json.WEIGHT_BYTES * weight
         reservation.check_possible(self._body_bytes, None)
         reservation.resize(self._body_bytes)
-        return _json.parse_object(body)
+        return await _json.parse_object(body)
 
     def expect_response(self, size: int, param: str) -> None:
         """Count *size* bytes for a response that is built whole, beside the body that was read."""

@@ -27,7 +27,7 @@ def report_widening(checkpoint: Checkpoint, dtype: str, kept: Iterable[Linear] =
         _logger.warning(
             "the weights in %s are widened to %s, so they take %s of memory and not %s, and every "
             "step reads that much",
-            " and ".join(sorted({stored.name for stored, _ in widened})),
+            ", ".join(sorted({stored.name for stored, _ in widened})),
             dtype,
             format_size(int(_VALUE_BYTES[dtype] * sum(count for _, count in widened))),
             format_size(sum(stored.size_of(count) for stored, count in widened)),

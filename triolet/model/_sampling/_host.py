@@ -27,7 +27,11 @@ class HostSampler:
     def draw(self, step: Step, logits: NDArray[np.float32]) -> list[SpanResult]:
         """Drawing overwrites the logits, so the rows that are to be scored are copied first."""
         packed, errors = pack(step, self._vocab_size)
-        kept = {each: logits[each.row, : self._vocab_size].copy() for each in scored_rows(step)}
+        kept = {
+            each: logits[each.row, : self._vocab_size].copy()
+            for each in scored_rows(step)
+            if not step.left[each.span_index]
+        }
         tokens = array("i", [0]) * len(packed.draws)
         if tokens:
             self._draw_all(logits, packed, tokens, *self._scratch)

@@ -66,7 +66,7 @@ def test_rows_that_end_within_a_chunk_and_parts_that_end_within_a_strip(tmp_path
     file = make_file(tmp_path, "Q5_0", "Q8_0", **shape)
     with loaded(file, backend="cpu") as model:
         assert_close_to_float32(model, file)
-    assert "Q5_0 and Q8_0 are widened to bfloat16" in caplog.text
+    assert "Q5_0, Q8_0 are widened to bfloat16" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_a_type_without_kernels_is_widened_and_the_log_says_so(compute, dtype, t
 
 def test_the_torch_back_end_says_that_it_widens_every_type(tmp_path, caplog):
     with loaded(make_file(tmp_path, "Q4_K", "Q6_K"), backend="torch", device="cpu"):
-        assert "the weights in Q4_K and Q6_K are widened to float32" in caplog.text
+        assert "the weights in Q4_K, Q6_K are widened to float32" in caplog.text
