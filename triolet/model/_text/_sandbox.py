@@ -22,6 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from triolet._protocol import UNLIMITED, Allowance
 from triolet.model._text._builder import CHARACTER_BYTES, join
 
+_SMALL_JSON = 4096  # Characters and items.
 _allowance = ContextVar("allowance", default=UNLIMITED)
 
 
@@ -90,7 +91,23 @@ class _GenerationTag(jinja2.ext.Extension):
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own, it doesn't escape HTML."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
-    return join(encoder.iterencode(value), _allowance.get())
+    # Encoding piece by piece can be stopped, but it is slow and leaves cycles for the collector.
+    is_quick = encoder.indent is None and _is_small(value)
+    return join(
+        [encoder.encode(value)] if is_quick else encoder.iterencode(value), _allowance.get()
+    )
+
+
+def _is_small(value: object) -> bool:
+    """Say whether a value has few parts and little text, without looking at all of a large one."""
+    parts, room = [value], _SMALL_JSON
+    while parts:
+        part = parts.pop()
+        if (room := room - (len(part) if isinstance(part, Sized) else 0)) < 0:
+            return False
+        if isinstance(part, dict | list | tuple):
+            parts += part.items() if isinstance(part, dict) else part
+    return True
 
 
 def _indent(text: str, width: int | str = 4, *args: Any, **kwargs: Any) -> str:

@@ -46,6 +46,8 @@ class TensorEntry:
 
 @attrs.frozen
 class Header:
+    """Holds all that one file says before its tensors begin."""
+
     metadata: Metadata
     tensors: list[TensorEntry]
 
