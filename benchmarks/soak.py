@@ -97,7 +97,8 @@ class Users:
     async def visit(self, way):
         [kind] = random.choices(list(KINDS), list(KINDS.values()))
         if kind in ("tokenize", "long") and way == "stay":
-            await self._tokenize(self._size.long_prompt if kind == "long" else 300)
+            # A body and a response of many more ids than this would not fit the budget.
+            await self._tokenize(self._size.long_prompt * 4 // 5 if kind == "long" else 300)
             way = "tokenize"
         else:
             with trio.fail_after(300):
@@ -168,9 +169,8 @@ class Users:
             stream = trio.SocketStream(sock)
             long_id = f"x-request-id: {random.getrandbits(512):x}\r\n"  # Every event repeats it.
             await stream.send_all(post_body(body, long_id))
-            with trio.move_on_after(
-                random.uniform(0.05, 0.5) if len(body["prompt"]) > 999 else math.inf
-            ):
+            patience = random.uniform(0.05, 0.5) if len(body["prompt"]) > 999 else math.inf
+            with trio.move_on_after(patience):
                 for _ in range(random.randint(1, 4)):  # The first is the headers.
                     await stream.receive_some()
             if way == "reset":
@@ -242,7 +242,7 @@ def soak(model, size, check):
         check_outcomes(server, users.ways, check)
         num_changed = sum(trio.run(users.text_of, body) != text for body, text in users.replies)
         check(not num_changed, f"{num_changed} of {len(users.replies)} replies differ when alone")
-        check(not users.faults, f"{len(users.faults)} replies not whole {users.faults[:1] or ''}")
+        check(not users.faults, f"{len(users.faults)} replies not whole {users.faults[:5] or ''}")
         return samples, stats["memory"]["budget_bytes"] / MIB
 
 

@@ -277,8 +277,13 @@ class Runtime:
             raise RuntimeClosedError("the runtime has closed")
         return await self._nursery.start(run)
 
-    def record_rejection(self, error: TrioletError, *, request_id: str | None = None) -> None:
-        """Count and log a request that a front end refused before it got to `stream`."""
+    def record_rejection(
+        self, error: TrioletError | trio.Cancelled, *, request_id: str | None = None
+    ) -> None:
+        """Count and log a request that a front end refused before it got to `stream`.
+
+        With `trio.Cancelled`, it is one whose client left before then.
+        """
         with self._ledger.open(_request_ids.request_id(request_id)) as entry:
             entry.close(error)
 

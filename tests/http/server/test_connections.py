@@ -44,6 +44,17 @@ async def test_a_disconnect_is_seen_whatever_follows_the_request(
     assert site.requests.cancelled == 1
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/streams"])
+@pytest.mark.parametrize("end", [-1, None], ids=["while it is sent", "while it is parsed"])
+async def test_a_client_that_leaves_with_its_body_is_counted(site, path, end):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "user": "a" * 2**20}
+    async with site.connect(encode("POST", path, body)[:end]):
+        pass
+    await eventually(lambda: site.requests.cancelled)
+    await site.wait_until_empty()
+    assert (site.requests.cancelled, site.requests.rejected, site.requests.completed) == (1, 0, 0)
+
+
 async def test_a_waiting_client_gets_heartbeats_and_can_leave(monkeypatch):
     monkeypatch.setattr(_generation, "HEARTBEAT_SECONDS", 0.02)
     async with open_fake_site(max_running=1) as site:

@@ -30,7 +30,7 @@ def add_routes(app: QuartTrio, runtime: triolet.Runtime) -> None:
     table = Transcripts(runtime)
 
     @app.post("/streams")
-    @generates
+    @generates(runtime)
     async def create_stream() -> TrioResponse:
         request = openai.read_chat(await current_exchange().read_json(runtime))
         for name in ("n", "tools", "logprobs"):  # Its events have no place for what they add.

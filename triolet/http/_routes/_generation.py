@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Callable, Coroutine
+from functools import partial, wraps
 from typing import Any
 
 import trio
@@ -15,8 +16,9 @@ from triolet.http import _json
 from triolet.http._dialects import DIALECTS
 from triolet.http._dialects.dialect import Dialect, TranslatedRequest, Writer
 from triolet.http._problems import Problem
-from triolet.http._routes._access import View
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange
+
+_View = Callable[[], Coroutine[Any, Any, TrioResponse]]
 
 HEARTBEAT_SECONDS = 5  # Keeps proxies patient, and finds out about a peer that has vanished.
 
@@ -28,7 +30,7 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
 
 def _add_route(app: QuartTrio, runtime: Runtime, path: str, dialect: Dialect) -> None:
     @app.post(path, endpoint=path)
-    @generates
+    @generates(runtime)
     async def generate() -> TrioResponse:
         exchange = current_exchange()
         body = await exchange.read_json(runtime)
@@ -39,10 +41,25 @@ def _add_route(app: QuartTrio, runtime: Runtime, path: str, dialect: Dialect) ->
         return Deferred(partial(answer, runtime, exchange, dialect, request, writer))
 
 
-def generates(view: View) -> View:
-    """Declare that a route generates, so that what it refuses is counted as a rejected request."""
-    vars(view)["generates"] = True
-    return view
+def generates(runtime: Runtime) -> Callable[[_View], _View]:
+    """Declare that a route generates, so that a request counts even if it never gets that far.
+
+    A client that leaves is counted here, and a refusal where errors become responses.
+    """
+
+    def decorate(view: _View) -> _View:
+        @wraps(view)
+        async def counted() -> TrioResponse:
+            try:
+                return await view()
+            except trio.Cancelled as cancelled:
+                runtime.record_rejection(cancelled, request_id=current_exchange().request_id)
+                raise
+
+        vars(counted)["generates"] = True
+        return counted
+
+    return decorate
 
 
 def stream_options(exchange: Exchange) -> dict[str, Any]:

@@ -68,8 +68,8 @@ class Buffers:
     def _check_possible(self, size: int, param: str | None) -> None:
         if size > self.most:
             raise InvalidRequestError(
-                f"the request needs {format_size(size)} of buffers, and the memory budget allows "
-                f"one request {format_size(self.most)}; make {param or 'it'} smaller, or raise "
+                f"the request needs {size:,} bytes of buffers, and the memory budget allows "
+                f"one request {self.most:,}; make {param or 'it'} smaller, or raise "
                 "--memory-budget",
                 param,
             )
