@@ -36,7 +36,8 @@ WHOLE_ZERO, HALF_ZERO = 8, 32
 
 PANELS = 2 if "avx512f" in CPU_FEATURES else 1  # A group of so many panels is held at once.
 _ROWS = 2  # So many rows pass it side by side, since each one's sum is a long chain.
-_AHEAD = 24  # A panel is fetched this many lines beyond the chunk that is being read.
+# Lines are fetched from memory into L2, which can wait for more of them at once than L1 can.
+_FAR, _NEAR = 128, 24  # That is done so many lines ahead, and then from there into L1.
 
 
 class Group(NamedTuple):
@@ -177,12 +178,12 @@ def _decode(b: Any, levels: LevelType, first: Any) -> Iterator[Group]:
 
 
 def _fetch_ahead(b: Any, levels: LevelType, firsts: list[Any], group: int) -> None:
-    """Fetch one group's share of a later chunk, so that memory is kept busy at an even pace."""
+    """Fetch one group's share of later lines, so that memory is kept busy at an even pace."""
     count = levels.chunk_lines
     for line in range(*(count * each // levels.chunk_groups for each in (group, group + 1))):
         for first in firsts:
-            place = b.bitcast(b.gep(first, [I32(line + count + _AHEAD)]), I8.as_pointer())
-            b.invoke("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+            b.prefetch(b.gep(first, [I32(line + _FAR)]), cache=2)
+            b.prefetch(b.gep(first, [I32(line + _NEAR)]), cache=1)
 
 
 def _add_group(

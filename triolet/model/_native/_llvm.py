@@ -81,6 +81,11 @@ class Emitter:
         loop.operands = loop, hint
         body.terminator.set_metadata("llvm.loop", loop)
 
+    def prefetch(self, place: Any, cache: int) -> None:
+        """Start to fetch a line into that level of the CPU's cache."""
+        place = self.bitcast(place, I8.as_pointer())
+        self.invoke("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(4 - cache), I32(1))
+
     def spread(self, scalar: Any) -> Any:
         vector = self.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
         return self.shuffle_vector(vector, vector, WORDS(None))

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils, types
 
 from triolet.model._native._dot_products import INT8_LINES, dot_bfloat16, dot_int8, widen
@@ -71,10 +70,10 @@ def fill_rows(b: Any, array: Any, place: Any, like: Any) -> Any:
 @operation(types.none)
 def prefetch(b: Any, weights: Any, lines: Any, tile: Any) -> None:
     """Start to fetch these lines. A wrong address does no harm."""
-    level = 3 if b.kinds[-1].cells[-1][0] < TALLEST // 2 else 2  # Short tiles need it in L1, soon.
+    # Short tiles need them soon. But Zen 4 reads memory a fifth faster into L2 than into L1.
+    is_urgent = b.kinds[-1].cells[-1][0] < TALLEST // 2 and not _WIDE
     for line in cgutils.unpack_tuple(b.builder, lines):
-        place = b.pointer(0, I8, index=line)
-        b.invoke("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(level), I32(1))
+        b.prefetch(b.pointer(0, I8, index=line), cache=1 if is_urgent else 2)
 
 
 @operation(-1)
