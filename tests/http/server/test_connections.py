@@ -109,8 +109,10 @@ async def test_an_odd_connection_gets_http_1_and_harms_no_other(site, data, stat
             response = await client.read()
         assert response.status == status
         assert status == 200 or response.error["message"]
+        own = int(b"chunked" in data)  # Its request had begun, and ends with its connection.
+        await eventually(lambda: site.requests.cancelled >= own)
         assert await bystander.more()
-        assert site.requests.cancelled == 0
+        assert site.requests.cancelled == own
     await site.wait_until_empty()
 
 
