@@ -104,10 +104,25 @@ def test_the_forward_pass_compiles_for_avx512(outcomes):
         ("x86_64", "znver4", "avx512vnni", "dot_int8", "vpdpbusd", 1),
         ("x86_64", "alderlake", "avxvnni", "dot_int8", "vpdpbusd", 2),
         ("x86_64", "haswell", "avx2", "dot_int8", "vpmaddubsw", 2),
-        ("aarch64", "generic", "dotprod", "dot_int8", "sdot", 4),
     ],
 )
 def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, count, monkeypatch):
+    code = emit(dot, feature, monkeypatch)
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
+    assert machine.emit_assembly(binding.parse_assembly(code)).count(instruction) == count
+
+
+def test_arms_dot_product_is_given_as_assembly_text(monkeypatch):
+    """Only LLVM on Arm can assemble it, which ``make arm-check`` has it do."""
+    code = emit("dot_int8", "dotprod", monkeypatch)
+    binding.parse_assembly(code).verify()
+    assert code.count("sdot") == 4
+
+
+def emit(dot, feature, monkeypatch):
+    """Return LLVM's code for one dot product, on a CPU that has just this feature."""
     monkeypatch.setattr(_dot_products, "CPU_FEATURES", {feature})
     total = _llvm.FLOATS if dot == "dot_bfloat16" else _llvm.WORDS
     module = ir.Module()
@@ -117,10 +132,7 @@ def test_each_dot_product_assembles(triple, cpu, feature, dot, instruction, coun
     if dot == "dot_int8":
         operands = [[operand] for operand in operands]
     builder.ret(getattr(_dot_products, dot)(_llvm.Emitter(None, builder, (), ()), first, *operands))
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    machine = binding.Target.from_triple(f"{triple}-linux-gnu").create_target_machine(cpu)
-    assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) == count
+    return str(module)
 
 
 def test_a_wrong_dot_product_is_given_up(monkeypatch, caplog):
