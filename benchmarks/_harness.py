@@ -22,6 +22,17 @@ from tests.servers import Server, eventually, running_process, running_server
 from triolet._cli._bench._workloads import percentile, words
 from triolet._units import MIB
 
+QUESTIONS = [
+    "Explain in detail why the sky is blue.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Write a story about a lighthouse keeper.",
+    "Give me a recipe for lentil soup.",
+    "What are the pros and cons of remote work?",
+    "How do vaccines work?",
+    "Write an email asking my landlord to fix the heating.",
+    "Summarize the causes of the First World War.",
+]
+
 
 class Verdicts:
     """Prints a line for each promise, and ends the script with status 1 if any failed."""

@@ -10,7 +10,6 @@ FOLDER is the ``models`` folder of llama.cpp's source, which has vocabularies wi
 """
 
 import argparse
-import sys
 from array import array
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,8 +19,10 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.linalg import norm
 
+from benchmarks._harness import Verdicts
+from benchmarks.perplexity import logits_in_steps
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Chat, Sampling, Span, Step
+from triolet._protocol import BLOCK_TOKENS, Chat
 from triolet.model._load import Compute, load_model
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 from triolet.model._sources._source import pieces
@@ -84,14 +85,9 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def our_logits(checkpoint: Checkpoint, compute: Compute, tokens: array) -> np.ndarray:
-    blocks, rows = array("i", range(LENGTH // BLOCK_TOKENS)), []
     with closing(load_model(checkpoint, compute, lambda: None)) as model:
-        model.allocate(len(blocks))
-        for start in range(0, len(tokens), model.max_step_draws):
-            end = min(start + model.max_step_draws, len(tokens))
-            span = Span(tokens[:end], start, blocks, end, end - start, Sampling())
-            rows.append(model.logits(Step((span,), bytearray(1))))
-    return np.concatenate(rows)
+        model.allocate(LENGTH // BLOCK_TOKENS)
+        return np.concatenate([logits for _, logits in logits_in_steps(model, tokens)])
 
 
 def their_logits(checkpoint: Checkpoint, tokens: array) -> np.ndarray:
@@ -128,21 +124,17 @@ def main() -> None:
         "--no-logits", action="store_true", help="for a model that doesn't fit in float32"
     )
     args = parser.parse_args()
-    results = []
-
-    def report(path: Path, finding: Finding) -> None:
-        results.append(finding[0])
-        print(f"{'ok  ' if finding[0] else 'FAIL'} {path.name}: {finding[1]}", flush=True)
-
-    for folder, file in args.model:
-        checkpoints = open_checkpoint(folder), open_checkpoint(file)
-        for finding in check_model(*checkpoints, logits=not args.no_logits):
-            report(Path(file), finding)
-    for texts in sorted(args.vocabularies.glob("*.gguf.inp")) if args.vocabularies else ():
-        report(texts.with_suffix(""), check_vocabulary(texts.with_suffix("")))
-    if not results:
+    listings = sorted(args.vocabularies.glob("*.gguf.inp")) if args.vocabularies else []
+    if not (args.model or listings):
         parser.error("there is nothing to check")
-    sys.exit(not all(results))
+    with Verdicts() as check:
+        for folder, file in args.model:
+            checkpoints = open_checkpoint(folder), open_checkpoint(file)
+            for held, figures in check_model(*checkpoints, logits=not args.no_logits):
+                check(held, f"{Path(file).name}: {figures}")
+        for texts in listings:
+            held, figures = check_vocabulary(texts.with_suffix(""))
+            check(held, f"{texts.stem}: {figures}")
 
 
 if __name__ == "__main__":

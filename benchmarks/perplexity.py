@@ -6,6 +6,7 @@ python -m benchmarks.perplexity [MODEL ...] [--text FILE] [--windows 8]
 import argparse
 import math
 from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,16 +29,22 @@ def cut_windows(checkpoint: Checkpoint, text: str, count: int) -> list[list[int]
     return [ids[start : start + WINDOW] for start in starts[:count]]
 
 
+def logits_in_steps(model: LoadedModel, ids: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the logits after each of the tokens, a step at a time, with its first position."""
+    blocks = array("i", range(model.num_blocks))
+    for start in range(0, len(ids), model.max_step_draws):
+        end = min(start + model.max_step_draws, len(ids))
+        span = Span(array("i", ids[:end]), start, blocks, end, end - start, Sampling())
+        yield start, model.logits(Step((span,), bytearray(1)))
+
+
 def perplexity(model: LoadedModel, windows: list[list[int]]) -> float:
-    blocks, losses = array("i", range(WINDOW // BLOCK_TOKENS)), []
-    model.allocate(len(blocks))
+    losses = []
+    model.allocate(WINDOW // BLOCK_TOKENS)
     for ids in windows:
-        for start in range(0, len(ids) - 1, model.max_step_draws):
-            end = min(start + model.max_step_draws, len(ids) - 1)
-            span = Span(array("i", ids[:end]), start, blocks, end, end - start, Sampling())
-            logits = model.logits(Step((span,), bytearray(1)))
+        for start, logits in logits_in_steps(model, ids[:-1]):
             logits -= logits.max(axis=1, keepdims=True)
-            actual = logits[np.arange(end - start), ids[start + 1 : end + 1]]
+            actual = logits[np.arange(len(logits)), ids[start + 1 :][: len(logits)]]
             losses += (np.log(np.exp(logits).sum(axis=1)) - actual).tolist()
     return math.exp(np.mean(losses))
 

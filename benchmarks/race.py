@@ -17,7 +17,7 @@ import attrs
 import psutil
 import trio
 
-from benchmarks._harness import Verdicts, memory_of
+from benchmarks._harness import QUESTIONS, Verdicts, memory_of
 from benchmarks.compare import named_command, running, wait_for_first_token
 from triolet._cli._bench._client import Address, Client
 from triolet._cli._bench._workloads import Target, throughput, words
@@ -29,18 +29,12 @@ TARGETS = {
     "Q4_0": {"chat": 1.2, "read": 2, "eight": 1.7},
 }
 DRAFT_TARGET = 1.8
-QUESTIONS = [
-    "Explain in detail why the sky is blue.",
-    "Write a Python function that merges two sorted lists, and explain it.",
-    "Write a story about a lighthouse keeper.",
-    "Give me a recipe for lentil soup.",
-    "What are the pros and cons of remote work?",
-]
+NUM_QUESTIONS = 5
 
 
 async def chat(client, turn):
     """One user asks a real question, which is what speculation must be judged on."""
-    reply = await client.ask("", 96, question=QUESTIONS[turn % len(QUESTIONS)])
+    reply = await client.ask("", 96, question=QUESTIONS[turn % NUM_QUESTIONS])
     return reply.num_tokens / (time.perf_counter() - reply.started)
 
 

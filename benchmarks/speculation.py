@@ -18,7 +18,7 @@ from statistics import median
 import trio
 
 import triolet
-from benchmarks._harness import Verdicts
+from benchmarks._harness import QUESTIONS, Verdicts
 from tests.checkpoints import REAL_MODEL
 from triolet._cli._bench._workloads import words
 
@@ -26,16 +26,6 @@ REPLY_TOKENS = 96
 KINDS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.8}}
 LOOKUP_TARGETS = {"greedy": 0.97, "sampled": 0.97}
 DRAFT_MODEL_TARGETS = {"greedy": 1.5, "sampled": 1.25}  # For a draft model a tenth of the size.
-QUESTIONS = [
-    "Explain in detail why the sky is blue.",
-    "Write a Python function that merges two sorted lists, and explain it.",
-    "Write a story about a lighthouse keeper.",
-    "Give me a recipe for lentil soup.",
-    "What are the pros and cons of remote work?",
-    "How do vaccines work?",
-    "Write an email asking my landlord to fix the heating.",
-    "Summarize the causes of the First World War.",
-]
 
 
 async def timed(runtime, question, options):

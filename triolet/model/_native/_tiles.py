@@ -81,7 +81,7 @@ def multiply_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any
     """Add a line of bfloat16 weights times the two inputs that it covers."""
     totals, is_packed = cgutils.unpack_tuple(b.builder, tile), b.kinds[2].dtype == types.uint16
     for half in range(1 if is_packed else 2):
-        for panel, line in enumerate(panel_lines(b, WORDS)):
+        for panel, line in enumerate(_lines(b, WORDS)):
             if not _WIDE:  # Registers are too few to keep anything that can be loaded again.
                 b.fence("seq_cst", "singlethread")
             pairs = b.load(line, align=4)
@@ -98,7 +98,7 @@ def multiply_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any
 def multiply_add_int8(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
     """Add `INT8_LINES` lines of weights times the inputs that they cover, to a tile of integers."""
     totals, run = cgutils.unpack_tuple(b.builder, tile), range(INT8_LINES)
-    for panel, first in enumerate(panel_lines(b, WORDS)):
+    for panel, first in enumerate(_lines(b, WORDS)):
         ws = [b.load(b.gep(first, [I32(line)]), align=4) for line in run]
         for i in range(panel, len(totals), b.kinds[-1].panels):
             xs = [_input_word(b, b.kinds[-1].cells[i][0], line) for line in run]
@@ -109,7 +109,7 @@ def multiply_add_int8(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile
 @operation(-1)
 def scale_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, exact: Any, tile: Any) -> Any:
     """Add a tile of integers, times a line of scales, times a scale for each row."""
-    totals, scales = [], [b.load(line, align=4) for line in panel_lines(b, FLOATS)]
+    totals, scales = [], [b.load(line, align=4) for line in _lines(b, FLOATS)]
     for i, (row, panel) in enumerate(b.kinds[-1].cells):
         scale = b.fmul(scales[panel], b.spread(b.load(b.pointer(2, FLOATS.element, rows=row))))
         value = b.sitofp(b.bitcast(b.extract_value(exact, i), WORDS), FLOATS)
@@ -117,7 +117,7 @@ def scale_add(b: Any, weights: Any, lines: Any, x: Any, place: Any, exact: Any, 
     return cgutils.pack_array(b.builder, totals)
 
 
-def panel_lines(b: Any, element: Any) -> list[Any]:
+def _lines(b: Any, element: Any) -> list[Any]:
     """Return a pointer into each of the tile's panels, from an operation's first two arguments."""
     lines = cgutils.unpack_tuple(b.builder, b.values[1])[: b.kinds[-1].panels]
     return [b.pointer(0, element, index=line) for line in lines]
