@@ -67,6 +67,7 @@ class FakeModel:
     block_bytes = 4 * BLOCK_TOKENS
     attention_break_even = 1000
     has_draft_model = False
+    blocks_per_state = 0
     script = None  # If set, the text of every reply.
     nan_token = None  # If set, no draw after this token works.
 

@@ -12,6 +12,7 @@ from triolet._protocol._prompts import (
 )
 from triolet._protocol._steps import (
     BLOCK_TOKENS,
+    MAX_DRAFT_ROWS,
     BrokenModelError,
     DraftRequest,
     Ids,
@@ -20,12 +21,14 @@ from triolet._protocol._steps import (
     ScoreRequest,
     Span,
     SpanResult,
+    StateBlocks,
     Step,
     TokenScore,
 )
 
 __all__ = [
     "BLOCK_TOKENS",
+    "MAX_DRAFT_ROWS",
     "THOUGHT_CLOSER",
     "THOUGHT_OPENER",
     "UNLIMITED",
@@ -43,6 +46,7 @@ __all__ = [
     "ScoreRequest",
     "Span",
     "SpanResult",
+    "StateBlocks",
     "Step",
     "TokenScore",
     "Tokenizer",

@@ -2,7 +2,8 @@
 
 A *step* is one pass through the model. It has a *span* for each reply that it advances. A *draw*
 is the choice of one token from the logits at one position. A *draft* is a guess at a reply's next
-tokens, which a step checks by drawing after each of them.
+tokens, which a step checks by drawing after each of them. A *state* is all that a model's recurrent
+layers remember of the tokens so far. It has a fixed size, and can't be rewound.
 """
 
 from __future__ import annotations
@@ -16,6 +17,13 @@ import attrs
 
 BLOCK_TOKENS = 16
 """How many positions' keys and values one block holds, for all layers."""
+
+MAX_DRAFT_ROWS = 12
+"""The most positions that a step computes if any of its spans has a draft.
+
+A step this small mostly waits for the weights to arrive, so more rows cost it little. In a larger
+one a drafted token costs as much as a real one, and can't pay.
+"""
 
 Ids: TypeAlias = "array[int]"
 """Token or block ids, with type code ``i``. They are compact, and NumPy reads them in place."""
@@ -66,6 +74,22 @@ class DraftRequest:
 
 
 @attrs.frozen(eq=False)
+class StateBlocks:
+    """Says in which blocks a span finds its state, and in which it leaves the new one.
+
+    The two are either the same blocks or have none in common. In the second case the source is only
+    read, so other spans of the step may read it too.
+
+    The new state has taken in the span's tokens up to its draft, and then each drafted token for as
+    long as those equal the draws before them. If the span leaves or fails, or the step raises, the
+    target may hold anything.
+    """
+
+    source: Ids  # The state after ``tokens[:start]``. It is not read if the span starts at 0.
+    target: Ids
+
+
+@attrs.frozen(eq=False)
 class Span:
     """One reply's share of a step: compute ``tokens[start:]``, then draw at its last positions.
 
@@ -83,6 +107,8 @@ class Span:
     mask: bytes | None = None  # Bit t % 8 of byte t // 8 is set where token t may be drawn.
     scoring: ScoreRequest | None = None
     drafting: DraftRequest | None = None
+    num_drafted: int = 0  # How many of the last tokens are a draft.
+    state: StateBlocks | None = None  # Only a model with recurrent layers has one.
 
 
 @attrs.frozen(eq=False)
@@ -127,6 +153,10 @@ class Model(Protocol):
     @property
     def block_bytes(self) -> int:
         """The size of what `read_block` and `write_block` copy."""
+
+    @property
+    def blocks_per_state(self) -> int:
+        """How many blocks one state fills. It is 0 for a model with no recurrent layers."""
 
     @property
     def max_step_tokens(self) -> int:

@@ -26,6 +26,7 @@ class LoadedModel:
     """
 
     has_draft_model = False
+    blocks_per_state = 0
 
     def __init__(self, architecture: Architecture, backend: Backend[Any], compute: Compute) -> None:
         self._backend = backend

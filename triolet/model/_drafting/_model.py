@@ -55,6 +55,7 @@ class DraftedModel:
         assert draft_model.num_blocks == served.num_blocks
         self.num_blocks, self.block_bytes = served.num_blocks, served.block_bytes
         self.max_step_tokens, self.max_step_draws = served.max_step_tokens, served.max_step_draws
+        self.blocks_per_state = served.blocks_per_state
         self.attention_break_even = served.attention_break_even
         self._served = served
         self._draft_model = draft_model
@@ -175,7 +176,10 @@ class DraftedModel:
         for draft, index in drafts.items():
             span, guesses = spans[index], array("i", draft.tokens)
             spans[index] = attrs.evolve(
-                span, tokens=span.tokens + guesses, num_draws=span.num_draws + len(guesses)
+                span,
+                tokens=span.tokens + guesses,
+                num_draws=span.num_draws + len(guesses),
+                num_drafted=span.num_drafted + len(guesses),
             )
             if guesses:  # The draft model has computed all but the last.
                 end = len(spans[index].tokens)

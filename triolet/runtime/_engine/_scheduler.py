@@ -20,17 +20,13 @@ from contextlib import contextmanager
 
 import attrs
 
-from triolet._protocol import Grammar, Model, Span, SpanResult, Step
+from triolet._protocol import MAX_DRAFT_ROWS, Grammar, Model, Span, SpanResult, Step
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._pacer import Pacer
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._engine._spans import decoding_spans, first_draw, make_span
 from triolet.runtime._engine._states import Event, State
 from triolet.runtime._observe._statistics import TokenStatistics
-
-# A step this small mostly waits for the weights to arrive, so more rows cost it little. In a
-# larger one a drafted token costs as much as a real one, and can't pay.
-MAX_SPECULATIVE_ROWS = 12
 
 
 @attrs.frozen(eq=False)
@@ -60,7 +56,7 @@ class Scheduler:
         self._max_tokens = model.max_step_tokens
         self._max_draws = model.max_step_draws
         self._max_speculative_rows = (
-            min(MAX_SPECULATIVE_ROWS, self._max_tokens, self._max_draws) if speculate else 0
+            min(MAX_DRAFT_ROWS, self._max_tokens, self._max_draws) if speculate else 0
         )
         self._has_draft_model = model.has_draft_model
         self._pacer = Pacer(model.attention_break_even)

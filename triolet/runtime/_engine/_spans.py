@@ -27,6 +27,7 @@ def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = N
         sampling=sequence.sampling,
         scoring=scoring,
         drafting=drafting,
+        num_drafted=max(0, len(tokens) - len(sequence.tokens)),
     )
 
 
