@@ -16,10 +16,9 @@ from tests.fakes import (
     fake_logprob,
     open_fake_runtime,
 )
-from triolet._protocol import Sampling, SpanResult
+from triolet._protocol import MAX_DRAFT_ROWS, Sampling, SpanResult
 from triolet.model._drafting._model import CATCH_UP_ROWS
 from triolet.model._drafting._policy import TRIAL_INTERVAL
-from triolet.runtime._engine._scheduler import MAX_SPECULATIVE_ROWS
 
 PROMPT = list(b"The start of a story. ")
 WRONG = 0
@@ -78,7 +77,7 @@ async def test_a_draft_model_that_is_always_right_fills_the_step(autojump_clock)
     pair = make_pair(confidence=lambda history: 1)
     async with open_fake_runtime(FakeWorker(pair)) as runtime:
         await check_reply(runtime, PROMPT, 300)
-    assert rows_of(pair, pair.served)[-10:-1] == [MAX_SPECULATIVE_ROWS] * 9
+    assert rows_of(pair, pair.served)[-10:-1] == [MAX_DRAFT_ROWS] * 9
 
 
 async def test_a_draft_ends_at_a_guess_that_its_maker_is_unsure_of(autojump_clock):
