@@ -113,7 +113,7 @@ def _load(
     from triolet.model._text._loading import load_text
 
     checkpoint = open_checkpoint(name, settings.max_context, settings.revision)
-    max_context = checkpoint.architecture.max_context
+    max_context = checkpoint.outline.max_context
     compute = Compute(
         device=settings.device,
         dtype=settings.dtype,

@@ -65,7 +65,7 @@ def make_patchwork():
     checkpoint = Checkpoint(
         folder=None,
         config={},
-        architecture=attrs.evolve(architecture, layers=tuple(layers)),
+        outline=attrs.evolve(architecture, layers=tuple(layers)),
         source=MemorySource(tensors),
         end_tokens=frozenset(),
     )

@@ -19,8 +19,7 @@ from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet.model._backends._choice import PROVIDERS
 from triolet.model._load import LoadedModel
-from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
+from triolet.model._sources._checkpoint import Checkpoint, Outline
 
 SAMPLE_TOKENS = 2 * BLOCK_TOKENS
 
@@ -37,17 +36,17 @@ def identify(
         "weights": [_hash_weights(path, check_cancelled) for path in checkpoint.source.files],
         "config": checkpoint.config,
         "compute": [provider.name, provider.revision, compute.dtype, compute.quantize],
-        "sample": _hash_sample(model, checkpoint.architecture),
+        "sample": _hash_sample(model, checkpoint.outline),
         "machine": [platform.machine(), *provider.describe_machine(compute.device)],
         "layout": [BLOCK_TOKENS, model.block_bytes, sys.byteorder],
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
 
-def _hash_sample(model: LoadedModel, architecture: Architecture) -> str:
+def _hash_sample(model: LoadedModel, outline: Outline) -> str:
     """Hash the blocks of a fixed text, which show their layout and the kernels' rounding."""
-    length = min(SAMPLE_TOKENS, architecture.max_context)
-    tokens = array("i", (7919 * position % architecture.vocab_size for position in range(length)))
+    length = min(SAMPLE_TOKENS, outline.max_context)
+    tokens = array("i", (7919 * position % outline.vocab_size for position in range(length)))
     blocks = array("i", range(SAMPLE_TOKENS // BLOCK_TOKENS))
     data, digest = memoryview(bytearray(model.block_bytes)), hashlib.sha256()
     model.allocate(len(blocks))

@@ -14,8 +14,7 @@ from triolet._protocol import SpanResult, Step
 from triolet.model._backends._backend import Backend, Pool
 from triolet.model._backends._choice import PROVIDERS, choose
 from triolet.model._backends._provider import Compute as Compute
-from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
+from triolet.model._sources._checkpoint import Checkpoint, Outline
 
 
 class LoadedModel:
@@ -28,7 +27,7 @@ class LoadedModel:
     has_draft_model = False
     blocks_per_state = 0
 
-    def __init__(self, architecture: Architecture, backend: Backend[Any], compute: Compute) -> None:
+    def __init__(self, outline: Outline, backend: Backend[Any], compute: Compute) -> None:
         self._backend = backend
         self._pool: Pool | None = None
         self.compute = attrs.evolve(compute, backend=backend.name)  # It may have fallen back.
@@ -40,7 +39,7 @@ class LoadedModel:
         self.transient_bytes = backend.transient_bytes + backend.sampler.transient_bytes
         self.max_blocks = backend.max_blocks
         self.pool_on_host = self.max_blocks is None
-        self.attention_break_even = architecture.attention_break_even
+        self.attention_break_even = outline.attention_break_even
 
     def allocate(self, num_blocks: int) -> None:
         self._pool = self._backend.allocate(num_blocks)
@@ -94,7 +93,7 @@ def load_model(
         backend = PROVIDERS[compute.backend].open(
             checkpoint, compute, check_cancelled, may_fall_back=asked.backend == "auto"
         )
-        return LoadedModel(checkpoint.architecture, backend, compute)
+        return LoadedModel(checkpoint.outline, backend, compute)
     except BaseException as error:
         # An exception's frames would keep the weights for as long as anyone keeps the exception.
         traceback.clear_frames(error.__traceback__)

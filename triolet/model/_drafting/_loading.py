@@ -55,8 +55,8 @@ def open_draft_checkpoint(
     if "int8" in PROVIDERS[compute.backend].quantizations:
         # This halves the time of a guess, and a draft model's rounding can't change a reply.
         compute = attrs.evolve(compute, quantize="int8")
-    own = checkpoint.architecture
-    vocab_size = min(own.vocab_size, served.architecture.vocab_size)
+    own = checkpoint.outline
+    vocab_size = min(own.vocab_size, served.outline.vocab_size)
     limits = DraftLimits(max_context=own.max_context, vocab_size=vocab_size)
     return DraftCheckpoint(checkpoint, compute, limits)
 

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -45,16 +45,43 @@ _SIDE_FILES = (
 _NOT_NEEDED = re.compile(r"model\.(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
 
 
+class Outline(Protocol):
+    """What is known of every model before it is loaded. An `Architecture` is one."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    @property
+    def attention_break_even(self) -> int:
+        """The position at which a token's attention is as much work as its matrix products."""
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Checkpoint:
-    """An architecture, and a source that has every tensor for it. Back ends load from this."""
+    """A model's outline, and a source that has its tensors. Back ends load from this.
+
+    If a family describes the model, the outline is a whole `Architecture`.
+    """
 
     folder: Path  # The tokenizer's files are here too, unless there is `gguf_metadata`.
     config: Mapping[str, Any] = attrs.field(repr=False)
-    architecture: Architecture = attrs.field(repr=False)
+    outline: Outline = attrs.field(repr=False)
     source: TensorSource = attrs.field(repr=False)
     end_tokens: frozenset[int]  # Those of the config. The tokenizer may have more.
     gguf_metadata: Metadata | None = attrs.field(default=None, repr=False)
+
+    @property
+    def has_family(self) -> bool:
+        return isinstance(self.outline, Architecture)
+
+    @property
+    def architecture(self) -> Architecture:
+        """The model's layers. Only a back end that needs a family may ask for them."""
+        assert isinstance(self.outline, Architecture)
+        return self.outline
 
     def read_weight(self, linear: Linear) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Yield a stacked weight in small pieces, each with the index of its first row."""
@@ -95,7 +122,7 @@ def open_checkpoint(
     return Checkpoint(
         folder=files.folder,
         config=config,
-        architecture=architecture,
+        outline=architecture,
         source=source,
         end_tokens=end_tokens,
     )
@@ -113,7 +140,7 @@ def _open_gguf(path: Path, max_context: int | None) -> Checkpoint:
     return Checkpoint(
         folder=path.parent,
         config=config,
-        architecture=architecture,
+        outline=architecture,
         source=GgufSource(shards, architecture, conversion.interleaves),
         end_tokens=frozenset(),
         gguf_metadata=shards.metadata,

@@ -43,7 +43,7 @@ _NO_DEFAULT = "{{ raise_exception('the model has templates by name, but no defau
 
 def load_text(checkpoint: Checkpoint, template: str | None) -> tuple[Tokenizer, dict[str, Any]]:
     """Return a model's tokenizer, and the options that its makers recommend."""
-    folder, vocab_size = checkpoint.folder, checkpoint.architecture.vocab_size
+    folder, vocab_size = checkpoint.folder, checkpoint.outline.vocab_size
     if checkpoint.gguf_metadata is not None:
         return _load_gguf_text(checkpoint.gguf_metadata, vocab_size, template)
     tokenizer = load_tokenizer(folder, vocab_size, checkpoint.end_tokens, template)
