@@ -33,6 +33,8 @@ def test_times(written, seconds):
         ("threads", 1.5),
         ("backend", "gpu"),
         ("draft_model", ""),
+        ("served_model_name", ""),
+        ("served_model_name", "a\nb"),
         ("revision", ""),
         ("revision", "../main"),
     ],

@@ -30,6 +30,7 @@ def open_runtime(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
     revision: str | None = None,
+    served_model_name: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     threads: int | None = None,

@@ -118,6 +118,13 @@ def _model(value: str | os.PathLike[str]) -> str:
     return name
 
 
+def _served_name(value: object) -> str:
+    name = str(value).strip()
+    if not (name.isprintable() and 0 < len(name) <= 256):
+        raise ValueError(f"{name[:40]!r} is not a name of 1 to 256 printable characters")
+    return name
+
+
 def _cache_url(value: object) -> str:
     """No error quotes the URL, which may hold a password."""
     url = re.sub(r"^valkey", "redis", str(value).strip())
@@ -150,6 +157,9 @@ class RuntimeSettings:
 
     revision: str | None = _setting(
         _revision, None, "NAME", "A branch, tag or commit of a model on the hub. Default: main."
+    )
+    served_model_name: str | None = _setting(
+        _served_name, None, "NAME", "The name that replies carry. Default: MODEL."
     )
     device: str = _setting(_device, "auto", "NAME", "auto, cpu, cuda or cuda:N.")
     dtype: str = _setting(
@@ -218,11 +228,14 @@ class RuntimeSettings:
 
 @attrs.frozen(kw_only=True)
 class AccessSettings:
-    """Says which clients may use the HTTP routes."""
+    """Says which clients may use the HTTP routes, and how long those keep what they are sent."""
 
     api_key: str | None = _setting(_api_key, None, "KEY", "Require this key of clients.")
     cors_origin: tuple[str, ...] = _setting(
         _origins, (), "ORIGIN", "Let pages from this origin call the API. May be repeated."
+    )
+    response_ttl: float = _setting(
+        parse_seconds, "1h", "TIME", "A stored response's life since its last use; 0 stores none."
     )
 
 

@@ -9,6 +9,7 @@ layers remember of the tokens so far. It has a fixed size, and can't be rewound.
 from __future__ import annotations
 
 import functools
+import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
@@ -38,6 +39,9 @@ class Sampling:
 
     They apply in this order: bias, penalties, mask, temperature, top-k, top-p and min-p. The
     repetition penalty looks at the prompt and the reply, and the other two at the reply alone.
+
+    While a reply has fewer than ``min_tokens``, none of ``end_tokens`` is drawn, unless the mask
+    allows nothing else.
     """
 
     temperature: float = 1.0  # 0 is greedy, with ties going to the lowest id.
@@ -49,12 +53,22 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()
 
     @functools.cached_property
     def bias_arrays(self) -> tuple[Ids, array[float]]:
         """The biases' tokens and amounts, packed once and not in every step."""
-        tokens = array("i", (token for token, _ in self.logit_bias))
-        return tokens, array("f", (amount for _, amount in self.logit_bias))
+        return _pack_biases(dict(self.logit_bias))
+
+    @functools.cached_property
+    def early_bias_arrays(self) -> tuple[Ids, array[float]]:
+        """The same for a reply that may not end yet. Its end tokens get minus infinity."""
+        return _pack_biases(dict(self.logit_bias) | dict.fromkeys(self.end_tokens, -math.inf))
+
+
+def _pack_biases(biases: dict[int, float]) -> tuple[Ids, array[float]]:
+    return array("i", biases), array("f", biases.values())
 
 
 @attrs.frozen(eq=False)

@@ -19,13 +19,17 @@ from triolet.http._server._exchange import Exchange, current_exchange, json_resp
 
 
 def create_app(
-    runtime: Runtime, *, api_key: str | None = None, cors_origin: str | Sequence[str] = ()
+    runtime: Runtime,
+    *,
+    api_key: str | None = None,
+    cors_origin: str | Sequence[str] = (),
+    response_ttl: str | float | None = None,
 ) -> QuartTrio:
     """Make an ASGI app that serves *runtime*, which the caller keeps open.
 
     The keywords are the flags of ``triolet serve``.
     """
-    access = AccessSettings(api_key=api_key, cors_origin=cors_origin)  # type: ignore[arg-type]
+    access = AccessSettings(api_key=api_key, cors_origin=cors_origin, response_ttl=response_ttl)  # type: ignore[arg-type]
     app = QuartTrio("triolet.http", static_folder=None)
     app.asgi_http_class = Exchange
     guard(app, access)

@@ -68,7 +68,7 @@ class Runtime:
     """A loaded model, ready to generate. Made by `triolet.open_runtime`.
 
     Attributes:
-        model: The name or folder that it was opened with.
+        model: Its `served_model_name`, or else the name or folder that it was opened with.
         limits: What it can take.
         metrics: Its Prometheus registry. Collect from it on the Trio thread.
     """
@@ -112,7 +112,7 @@ class Runtime:
         self._request_ended = trio.Event()
         self._accepting = True
         self._nursery: trio.Nursery | None = None
-        self.model = name
+        self.model = settings.served_model_name or name
         self.limits = Limits(
             max_context=self._prompts.capacity,
             max_requests=settings.max_running + settings.max_waiting,
@@ -120,7 +120,7 @@ class Runtime:
         )
         self.metrics = prometheus_client.CollectorRegistry()
         self._ledger = Ledger(self.metrics)
-        self.metrics.register(StatisticsCollector(name, self.statistics, self._ledger))
+        self.metrics.register(StatisticsCollector(self.model, self.statistics, self._ledger))
         self._tiers = Tiers(storage or Storage(), self._engine, settings, self.metrics)
 
     @property
@@ -221,7 +221,7 @@ class Runtime:
             memory=MemoryStatistics(
                 budget_bytes=self._division.budget,
                 cached_bytes=blocks.cached * self._division.block_bytes,
-                reserved_bytes=self._buffers.used + self._workspace.used,
+                reserved_bytes=self._buffers.used + self._buffers.yielding + self._workspace.used,
                 rss_bytes=resident_bytes(),
             ),
             tokens=self._engine.scheduler.token_statistics(),
@@ -251,13 +251,18 @@ class Runtime:
             await self._tiers.flush()
         self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
 
-    def reserve(self, size: int) -> AbstractContextManager[Reservation]:
+    def reserve(
+        self, size: int, *, give_way: Callable[[], None] | None = None
+    ) -> AbstractContextManager[Reservation]:
         """Count *size* bytes of the caller's own against the memory budget, inside a ``with``.
+
+        With *give_way*, the reservation only uses memory that nobody else needs. When somebody
+        does, the function is called until there is room, and must shrink it each time.
 
         Raises:
             OverloadedError: On entry, if they don't fit now.
         """
-        return self._buffers.reserve(size)
+        return self._buffers.reserve(size, give_way)
 
     async def start_task(self, function: Callable[..., Awaitable[object]], *args: object) -> Any:
         """Start a front end's task, as `trio.Nursery.start` does. Closing the runtime cancels it.

@@ -58,7 +58,7 @@ def user(content):
         ({"ignore_eos": "no"}, "ignore_eos"),
         ({"timeout": 0}, "timeout"),
         ({"stream": "true"}, "stream"),
-        ({"min_tokens": 3}, "min_tokens"),
+        ({"min_tokens": 9}, "min_tokens"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

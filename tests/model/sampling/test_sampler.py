@@ -143,3 +143,27 @@ def test_the_logits_of_a_span_that_left_are_ignored():
     batch, logits = step(span([0]), span([0])), np.zeros((2, PADDED), np.float32)
     batch.left[0], logits[0], logits[1, 9] = 1, np.nan, 1
     assert HostSampler(VOCAB).draw(batch, logits)[1].tokens == [9]
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"logit_bias": ((FAVOURITES[0], 100.0),)}, {"presence_penalty": -2.0}]
+)
+def test_no_end_token_is_drawn_too_early_even_inside_a_draft(more):
+    end, tokens = FAVOURITES[0], [5, 6, 7, FAVOURITES[0], 8, 9, 10]
+    how = Sampling(temperature=0, min_tokens=3, end_tokens=frozenset({end, 3}), **more)
+    drafted = draw(LOGITS, span(tokens, draws=5, sampling=how, num_prompt_tokens=3))
+    one_by_one = [span(tokens[:size], sampling=how, num_prompt_tokens=3) for size in range(3, 8)]
+    assert drafted == draw(LOGITS, *one_by_one) == [FAVOURITES[1]] * 3 + [end] * 2
+
+
+def test_a_reply_may_end_early_only_if_its_mask_allows_nothing_else():
+    how = Sampling(min_tokens=99, end_tokens=frozenset(FAVOURITES[:2]))
+    forced, free = mask_of(FAVOURITES[:1]), mask_of([FAVOURITES[0], FAVOURITES[-2]])
+    drawn = draw(LOGITS, after_reply(how, forced), after_reply(how, free))
+    assert drawn == [FAVOURITES[0], FAVOURITES[-2]]
+
+
+def test_an_end_token_outside_the_vocabulary_fails_its_own_span():
+    stray = after_reply(Sampling(min_tokens=99, end_tokens=frozenset({PADDED + FAVOURITES[0]})))
+    bad, after = results(LOGITS, stray, span([0]))
+    assert ("end token" in bad.error, after.tokens) == (True, [FAVOURITES[0]])

@@ -49,6 +49,19 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.buffers, self.requests = Buffers(TOTAL), []
+        self.held = ExitStack()
+        self.kept = self.held.enter_context(self.buffers.reserve(0, self.give_way))
+
+    def give_way(self):
+        assert self.buffers.used + self.buffers.yielding > TOTAL
+        self.kept.resize(max(0, self.buffers.yielding - MIB))
+
+    @rule(size=sizes)
+    def keep_more(self, size):
+        try:
+            self.kept.resize(self.buffers.yielding + size)
+        except OverloadedError:
+            assert self.buffers.used + self.buffers.yielding + size > TOTAL
 
     @rule(
         body=st.sampled_from([1000, MIB, 7 * MIB]),
@@ -120,7 +133,7 @@ class Machine(RuleBasedStateMachine):
         for request in self.requests:
             assert request.account.lent_bytes == sum(it.loan.size for it in request.open_replies)
         held = [account.fixed_bytes + account.lent_bytes for account in accounts]
-        assert sum(held) <= self.buffers.used <= TOTAL
+        assert sum(held) <= self.buffers.used <= TOTAL - self.buffers.yielding
         assert max(held, default=0) <= self.buffers.most
 
     def teardown(self):
@@ -130,7 +143,8 @@ class Machine(RuleBasedStateMachine):
         assert not any(request.open_replies for request in self.requests)
         for request in self.requests[:]:
             self.end(request)
-        assert self.buffers.used == 0
+        self.held.close()
+        assert self.buffers.used == self.buffers.yielding == 0
 
 
 TestMachine = Machine.TestCase

@@ -48,6 +48,23 @@ async def test_the_end_token_counts_but_has_no_text(autojump_clock):
         assert (reply.text, reply.finish_reason) == ("xxx", "length")
 
 
+@pytest.mark.parametrize(
+    ("options", "text", "num_tokens"),
+    [
+        ({"stop_token_ids": [122]}, "xy", 3),
+        ({"stop_token_ids": [122], "ignore_eos": True}, "xy", 3),
+        ({"stop_token_ids": [122], "include_stop_str_in_output": True}, "xyz", 3),
+        ({"stop": "yz", "include_stop_str_in_output": True}, "xyz", 3),
+        ({"stop": "y", "min_tokens": 1}, "x", 2),
+        ({"stop": "y", "min_tokens": 2}, "xyzx", 5),
+    ],
+)
+async def test_what_ends_a_reply(autojump_clock, options, text, num_tokens):
+    async with open_fake_runtime() as runtime:
+        reply = await runtime.generate([1], **options, **forcing(b"xyz"))
+    assert (reply.text, len(reply.token_ids), reply.finish_reason) == (text, num_tokens, "stop")
+
+
 async def test_no_tokens_is_a_whole_reply(autojump_clock):
     async with open_fake_runtime() as runtime:
         reply = await runtime.generate([1], max_tokens=0)
@@ -56,8 +73,13 @@ async def test_no_tokens_is_a_whole_reply(autojump_clock):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"stop": ["abcdX", "gfe"]}, forcing("é🌍x".encode()) | {"stop": "xéX"}],
-    ids=["sampled", "held back", "inside characters"],
+    [
+        {},
+        {"stop": ["abcdX", "gfe"]},
+        forcing("é🌍x".encode()) | {"stop": "xéX"},
+        forcing(b"xyz") | {"stop": "yz", "min_tokens": 20, "include_stop_str_in_output": True},
+    ],
+    ids=["sampled", "held back", "inside characters", "too early to stop"],
 )
 async def test_a_continuation_after_each_chunk_carries_on_exactly(autojump_clock, options):
     async with open_fake_runtime() as runtime:
@@ -81,7 +103,11 @@ async def test_a_continuation_takes_no_other_sampling(autojump_clock):
 
 @pytest.mark.parametrize(
     ("prompt", "options", "param"),
-    [([97], {"logit_bias": {50386: 5}}, "logit_bias"), ([50386, *[97] * 8], {}, "prompt")],
+    [
+        ([97], {"logit_bias": {50386: 5}}, "logit_bias"),
+        ([97], {"stop_token_ids": [50386]}, "stop_token_ids"),
+        ([50386, *[97] * 8], {}, "prompt"),
+    ],
 )
 async def test_a_continuation_from_a_larger_vocabulary_is_refused(
     monkeypatch, prompt, options, param

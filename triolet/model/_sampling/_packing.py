@@ -49,29 +49,51 @@ def pack(step: Step, vocab_size: int) -> tuple[PackedDraws, dict[Span, str]]:
     draws: list[tuple[float, ...]] = []
     history, masks, bias_tokens, bias_amounts = array("i"), bytearray(), array("i"), array("f")
     errors = {}
+
+    def add_biases(tokens: Ids, amounts: array[float]) -> tuple[int, int]:
+        bias_tokens.extend(tokens)
+        bias_amounts.extend(amounts)
+        return len(bias_tokens) - len(tokens), len(tokens)
+
     for span, left in zip(step.spans, step.left, strict=True):
         if not span.num_draws:
             continue
         how = span.sampling
         if how.logit_bias and np.frombuffer(how.bias_arrays[0], np.uint32).max() >= vocab_size:
             errors[span] = "logit_bias names a token that is not in the vocabulary"
+        if how.min_tokens and not all(0 <= token < vocab_size for token in how.end_tokens):
+            errors[span] = "an end token is not in the vocabulary"
         if left or span in errors:
             draws += [_IGNORED_DRAW] * span.num_draws
             continue
         penalties = how.presence_penalty, how.frequency_penalty, how.repetition_penalty
         settings = how.seed, how.temperature, how.top_p, how.min_p, *penalties, how.top_k
-        shares = [ABSENT, ABSENT, len(bias_tokens), len(how.logit_bias)]
+        shares = [ABSENT, ABSENT]
         if penalties != (0, 0, 1):
             shares[0] = len(history)
             history += span.tokens
         if span.mask is not None:
             shares[1] = len(masks)
             masks += span.mask.ljust(mask_bytes(vocab_size), b"\0")
-        bias_tokens += how.bias_arrays[0]
-        bias_amounts += how.bias_arrays[1]
+        biases = early_biases = add_biases(*how.bias_arrays)
+        if early := _early_positions(span):
+            early_biases = add_biases(*how.early_bias_arrays)
         for position in range(len(span.tokens) - span.num_draws, len(span.tokens)):
-            draws.append((*settings, position, span.num_prompt_tokens, *shares))
+            own_biases = early_biases if position in early else biases
+            draws.append((*settings, position, span.num_prompt_tokens, *shares, *own_biases))
     return PackedDraws(np.array(draws, DRAW), history, masks, bias_tokens, bias_amounts), errors
+
+
+def _early_positions(span: Span) -> range:
+    """The positions after which the span draws, and the reply is still too short to end."""
+    how = span.sampling
+    first = max(len(span.tokens) - span.num_draws, span.num_prompt_tokens - 1)
+    positions = range(first, span.num_prompt_tokens - 1 + how.min_tokens)
+    if positions and span.mask is not None:
+        ends = sum(1 << token for token in how.end_tokens)
+        if not int.from_bytes(span.mask, "little") & ~ends:
+            return range(0)
+    return positions
 
 
 class ScoredRow(NamedTuple):

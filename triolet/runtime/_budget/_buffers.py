@@ -6,6 +6,9 @@ It runs on the Trio thread, and has no clocks or awaits. There are three ways to
 * An `Account` is a request's. What it holds from the start is also granted or refused at once.
 * A `Loan` is what one reply needs later, for its grammar. It is the only one that waits.
 
+A reservation may be a *yielding* one, for what is only worth keeping while there is room. All the
+others are granted as if it weren't there, and it shrinks at that moment to let them fit.
+
 No loan waits for something that can never come, because of these rules:
 
 1. A loan gives back all that it has before it waits for more.
@@ -31,12 +34,15 @@ class Buffers:
     """Knows how much of the buffers is in use, and decides who may have more.
 
     Invariants:
-        1. ``used`` is the sum of all reservations, accounts and loans, and is at most ``total``.
-        2. No account's first waiting loan could be granted.
+        1. ``used`` is the sum of all accounts, loans and reservations that don't yield.
+        2. ``used + yielding`` is at most ``total``.
+        3. No account's first waiting loan could be granted.
     """
 
     total: int
     used: int = 0
+    yielding: int = 0  # The sum of the reservations that yield.
+    _yielders: dict[Reservation, Callable[[], None]] = attrs.field(factory=dict)
     _accounts: dict[Account, None] = attrs.field(factory=dict)  # The oldest first.
     _borrowers: dict[Account, None] = attrs.field(factory=dict)  # Those with loans that wait.
 
@@ -46,13 +52,18 @@ class Buffers:
         return self.total * 7 // 16
 
     @contextmanager
-    def reserve(self, size: int) -> Iterator[Reservation]:
+    def reserve(
+        self, size: int, give_way: Callable[[], None] | None = None
+    ) -> Iterator[Reservation]:
         reservation = Reservation(self)
-        reservation.resize(size)
+        if give_way is not None:
+            self._yielders[reservation] = give_way
         try:
+            reservation.resize(size)
             yield reservation
         finally:
             reservation.resize(0)
+            self._yielders.pop(reservation, None)
 
     @contextmanager
     def open_account(self) -> Iterator[Account]:
@@ -93,6 +104,12 @@ class Buffers:
 
     def _change(self, difference: int) -> None:
         self.used += difference
+        while self.used + self.yielding > self.total:
+            largest = max(self._yielders, key=lambda each: each._size)
+            size_before = largest._size
+            self._yielders[largest]()
+            if largest._size >= size_before:
+                raise RuntimeError("give_way must shrink its reservation")
         if difference <= 0 and self._borrowers:
             self._grant_loans()
 
@@ -138,9 +155,14 @@ class Reservation:
 
         Raises:
             OverloadedError: Unless as much again would stay free, so that large holders are
-                refused before small ones.
+                refused before small ones. One that yields may have all that is free.
         """
         buffers, more = self._buffers, size - self._size
+        if self in buffers._yielders:
+            if more > 0 and not buffers._fits(more, leaving=buffers.yielding):
+                raise buffers._overloaded()
+            self._size, buffers.yielding = size, buffers.yielding + more
+            return
         if more > 0 and not buffers._fits(more, leaving=buffers._usual_spare(size)):
             raise buffers._overloaded()
         self._size = size
@@ -181,7 +203,8 @@ class Account:
         if more and not buffers._fits(more, leaving=spare):
             raise buffers._overloaded()
         self.fixed_bytes += more
-        buffers.used += more
+        if more:
+            buffers._change(more)
 
     def check_can_lend(self, size: int, param: str | None) -> None:
         """Raise `InvalidRequestError` for a loan that no wait would get."""
@@ -242,7 +265,7 @@ class Loan:
         self._withdraw()
         self.size = size
         self.account.lent_bytes += size
-        self._buffers.used += size
+        self._buffers._change(size)
         assert on_granted is not None
         on_granted()
 

@@ -11,13 +11,21 @@ from typing import Any, TypedDict
 
 import attrs
 
-from triolet._checks import check_integer, check_number, check_switch, check_text, check_timeout
+from triolet._checks import (
+    check_integer,
+    check_list,
+    check_number,
+    check_switch,
+    check_text,
+    check_timeout,
+)
 from triolet._errors import InvalidRequestError
 from triolet._protocol import Constraint, Sampling
 from triolet._settings import RuntimeSettings
 from triolet.runtime._input._constraints import constraint_size, read_constraint, read_tool_use
 
 MAX_STOP_STRINGS = 128
+MAX_STOP_TOKENS = 128
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 8192
 MAX_SALT_LENGTH = 4096
@@ -29,6 +37,7 @@ class Options(TypedDict, total=False):
     """The keywords of `Runtime.stream`. None means the default."""
 
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -39,7 +48,12 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     cache_salt: str | None
     n: int | None
     logprobs: int | None
@@ -73,7 +87,10 @@ class ReplyOptions:
     sampling: Sampling
     max_tokens: int | None
     stop: tuple[str, ...]
+    stop_tokens: frozenset[int]
+    includes_stop: bool  # Whether the text keeps the stop string or the token that ended it.
     ignore_eos: bool
+    spells_controls: bool  # Whether the text has the reply's control tokens.
     namespace: bytes
     num_choices: int  # For each prompt.
     num_top_logprobs: int | None
@@ -85,7 +102,7 @@ class ReplyOptions:
     @property
     def size_bytes(self) -> int:
         stop_bytes = sum(100 + 4 * len(stop) for stop in self.stop)
-        num_entries = len(self.sampling.logit_bias) + len(self.tool_names)
+        num_entries = len(self.sampling.logit_bias) + len(self.tool_names) + len(self.stop_tokens)
         return 1024 + 128 * num_entries + stop_bytes + 4 * constraint_size(self.constraint)
 
 
@@ -112,15 +129,28 @@ def read_reply_options(options: Mapping[str, Any], vocab_size: int) -> ReplyOpti
     def count(name: str, low: int, high: float = math.inf) -> int | None:
         return check_integer(name, options[name], low, high) if name in options else None
 
+    def switch(name: str, default: bool = False) -> bool:
+        return check_switch(name, options.get(name, default))
+
+    sampling, max_tokens = read_sampling(options, vocab_size), count("max_tokens", 0)
+    if max_tokens is not None and sampling.min_tokens > max_tokens:
+        raise InvalidRequestError(
+            f"min_tokens is {sampling.min_tokens}, but the reply may have only {max_tokens} "
+            "tokens; lower it, or raise max_tokens",
+            "min_tokens",
+        )
     salt = check_text("cache_salt", options.get("cache_salt", ""), MAX_SALT_LENGTH)
-    scores_prompt = check_switch("prompt_logprobs", options.get("prompt_logprobs", False))
+    scores_prompt = switch("prompt_logprobs")
     num_top_logprobs = count("logprobs", 0, MAX_TOP_LOGPROBS)
     tools = read_tool_use(options)
     return ReplyOptions(
-        sampling=read_sampling(options, vocab_size),
-        max_tokens=count("max_tokens", 0),
+        sampling=sampling,
+        max_tokens=max_tokens,
         stop=_stop_strings(options.get("stop", ())),
-        ignore_eos=check_switch("ignore_eos", options.get("ignore_eos", False)),
+        stop_tokens=_stop_tokens(options.get("stop_token_ids", ()), vocab_size),
+        includes_stop=switch("include_stop_str_in_output"),
+        ignore_eos=switch("ignore_eos"),
+        spells_controls=not switch("skip_special_tokens", True),
         namespace=hashlib.sha256(salt.encode()).digest(),
         num_choices=count("n", 1, MAX_CHOICES) or 1,
         num_top_logprobs=(num_top_logprobs or 0) if scores_prompt else num_top_logprobs,
@@ -148,6 +178,7 @@ def read_sampling(options: Mapping[str, Any], vocab_size: int) -> Sampling:
         frequency_penalty=number("frequency_penalty", 0, -2, 2),
         repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
         logit_bias=_logit_bias(options.get("logit_bias", {}), vocab_size),
+        min_tokens=check_integer("min_tokens", options.get("min_tokens", 0), 0, 2**31 - 1),
     )
 
 
@@ -171,3 +202,9 @@ def _stop_strings(value: object) -> tuple[str, ...]:
         message = f"stop must be a string or a list of at most {MAX_STOP_STRINGS} strings"
         raise InvalidRequestError(message, "stop")
     return tuple(sorted({check_text("stop", stop, MAX_STOP_LENGTH) for stop in strings} - {""}))
+
+
+def _stop_tokens(value: object, vocab_size: int) -> frozenset[int]:
+    name, what = "stop_token_ids", "a token id in stop_token_ids"
+    tokens = check_list(name, value, MAX_STOP_TOKENS)
+    return frozenset(check_integer(name, each, 0, vocab_size - 1, what=what) for each in tokens)

@@ -18,6 +18,7 @@ from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_length
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
+from triolet.runtime._input._trimming import Trimming
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
@@ -82,6 +83,7 @@ class PromptReader:
         for start in point._prompts:
             self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
         self._ids("logit_bias", point._options.sampling.bias_arrays[0])
+        self._ids("stop_token_ids", list(point._options.stop_tokens))
         account.hold(self._size(point._prompts, point._options), "prompt")
         return point
 
@@ -99,6 +101,8 @@ class PromptReader:
             num_tokens = None if ids is None else len(ids)
             self._check_length(num_tokens, "messages" if is_chat else "prompt")
         if ids is None:
+            num_kept = Trimming.read(options, self.capacity, is_text=False).num_kept
+            given = given if num_kept is None else given[-num_kept:]
             self._check_length(len(given), "prompt")
             ids = self._ids("prompt", given)
         ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
@@ -113,15 +117,20 @@ class PromptReader:
         )
 
     async def _encode(self, prompt: object, options: Mapping[str, Any], limit: int) -> Ids | None:
+        trimming = Trimming.read(options, self.capacity, is_text=isinstance(prompt, str))
+
         def encode(allowance: Allowance) -> Ids | None:
             try:
-                if isinstance(prompt, str):
-                    return self._tokenizer.encode(check_text("prompt", prompt), limit, allowance)
-                chat = read_chat(prompt, options, allowance)
-                return self._tokenizer.encode(chat, limit, allowance)
+                checked = (
+                    check_text("prompt", prompt)
+                    if isinstance(prompt, str)
+                    else read_chat(prompt, options, allowance)
+                )
+                ids = self._tokenizer.encode(checked, trimming.limit_before(limit), allowance)
             except RecursionError:
                 message = "a value in the messages or tools is nested too deeply"
                 raise InvalidRequestError(message, "messages") from None
+            return None if ids is None else trimming.apply(ids, self._tokenizer, allowance)
 
         param = "prompt" if isinstance(prompt, str) else "messages"
         seconds = SECONDS_PER_CHARACTER * rough_length(prompt, options)
@@ -146,16 +155,16 @@ class PromptReader:
             raise InvalidRequestError("the prompt is empty: it has no tokens", param)
         if num_tokens is not None and num_tokens < self.capacity:
             return
-        size = f"the prompt has {num_tokens or f'more than {self.capacity}'} tokens"
+        advice = "shorten the prompt"
         if self._pool_tokens < self._max_context:
-            raise RequestTooLargeError(
-                f"{size}, but the memory budget leaves KV room for {self._pool_tokens}, reply "
-                "included; shorten the prompt or raise --memory-budget (memory_budget= in Python)",
-                param,
+            advice += (
+                ", or raise --memory-budget (memory_budget= in Python), which leaves KV room for "
+                f"only that many of the model's {self._max_context}"
             )
+        # Clients know these first words, and shorten their history when they see them.
         raise RequestTooLargeError(
-            f"{size}, but the model's maximum context length is {self._max_context} tokens, reply "
-            "included; shorten the prompt",
+            f"This model's maximum context length is {self.capacity} tokens, reply included, but "
+            f"the prompt has {num_tokens or f'more than {self.capacity}'} tokens; {advice}",
             param,
         )
 

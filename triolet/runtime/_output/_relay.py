@@ -33,8 +33,14 @@ class Relay:
         self._index = index
         self._prompt_scores = leader.scores if options.scores_prompt else None
         self._spell = tokenizer.spell
-        drops_space = start.is_new_message and tokenizer.adds_space
-        self._decoder = TextDecoder(tokenizer.token_bytes, options.stop, drops_space=drops_space)
+        self._silent_tokens = frozenset() if options.includes_stop else sequence.end_tokens
+        self._decoder = TextDecoder(
+            tokenizer.spell if options.spells_controls else tokenizer.token_bytes,
+            options.stop,
+            drops_space=start.is_new_message and tokenizer.adds_space,
+            includes_stop=options.includes_stop,
+            min_tokens=options.sampling.min_tokens,
+        )
         self._parser = None
         if start.is_chat and (options.tool_names or tokenizer.thinks):
             self._parser = MarkupParser(
@@ -62,7 +68,7 @@ class Relay:
                 token = sequence.tokens[self._position]
                 self._position += 1
             reason = sequence.finish_reason if self._position == len(sequence.tokens) else None
-            parsed = self._read(None if token in sequence.end_tokens else token, last=bool(reason))
+            parsed = self._read(None if token in self._silent_tokens else token, last=bool(reason))
             reason = self._finish_reason(reason)
             if reason or any(parsed):
                 sent, self._sent = self._sent, self._position

@@ -16,9 +16,14 @@ class TextDecoder:
         sorted_stops: tuple[str, ...],
         *,
         drops_space: bool = False,
+        includes_stop: bool = False,
+        min_tokens: int = 0,
     ) -> None:
+        """No stop string is looked for in the text of the first *min_tokens* tokens."""
         self.stopped_at: str | None = None
         self._drops_space = drops_space
+        self._includes_stop = includes_stop
+        self._num_to_pass = min_tokens
         self._token_bytes = token_bytes
         self._stops = sorted_stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -30,12 +35,15 @@ class TextDecoder:
         if self._drops_space and data:
             data, self._drops_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data, last)
+        if self._num_to_pass:
+            self._num_to_pass -= 1
+            return text
         if not self._stops:
             return text
         matches = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if matches:
             end, self.stopped_at = min(matches)
-            return text[:end]
+            return text[:end] + (self.stopped_at if self._includes_stop else "")
         end = len(text) if last else self._start_of_possible_stop(text)
         self._held = text[end:]
         return text[:end]

@@ -149,13 +149,14 @@ class Request:
         max_tokens = capacity if options.max_tokens is None else options.max_tokens
         seed = (options.sampling.seed + number * SEED_STRIDE) % 2**64
         ignores_end = options.ignore_eos and options.constraint is None
+        end_tokens = options.stop_tokens | (set() if ignores_end else self._tokenizer.end_tokens)
         sequence = Sequence(
             owner=id(self),
             tokens=tokens,
             num_prompt_tokens=prompt.num_prompt_tokens,
             max_length=min(prompt.num_prompt_tokens + max_tokens, capacity),
-            end_tokens=frozenset() if ignores_end else self._tokenizer.end_tokens,
-            sampling=attrs.evolve(options.sampling, seed=seed),
+            end_tokens=end_tokens,
+            sampling=attrs.evolve(options.sampling, seed=seed, end_tokens=end_tokens),
             lease=Lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
         )
         if options.num_top_logprobs is not None:

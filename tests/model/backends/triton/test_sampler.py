@@ -55,6 +55,7 @@ def on_device(logits, batch):
         (Sampling(repetition_penalty=1.3, logit_bias=((FAVOURITES[0], 3.0), (5, 9.0))), None),
         (Sampling(presence_penalty=0.7, frequency_penalty=-0.9), None),
         (Sampling(temperature=0, presence_penalty=-1, frequency_penalty=-2), None),
+        (Sampling(min_tokens=3, end_tokens=frozenset(FAVOURITES[:3]), presence_penalty=-1), None),
         (Sampling(top_k=5), FAVOURITES[3:300:7]),
         (Sampling(temperature=5, top_k=50), FAVOURITES[3:6]),
     ],
