@@ -29,6 +29,8 @@ SEEDS = range(int(os.environ.get("FUZZ_ROUNDS", "1")))
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "Finds.", "parameters": SCHEMA, "strict": False}
+CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "definition": "a"}}
+DOCUMENT = {"type": "document", "title": "T", "source": {"type": "text", "data": "D"}}
 COMMON = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "seed": 1, "stream": False, "timeout": 20}
 CHAT = {
     "messages": [
@@ -43,7 +45,10 @@ CHAT = {
         {"role": "tool", "tool_call_id": "c", "content": "1"},
     ],
     "max_tokens": 3,
+    "min_tokens": 1,
     "stop": ["x"],
+    "stop_token_ids": [5],
+    "truncate_prompt_tokens": 400,
     "logit_bias": {"97": 1},
     "chat_template_kwargs": {"enable_thinking": True},
     "reasoning_effort": "low",
@@ -61,7 +66,11 @@ MESSAGES = {
                 {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}},
             ],
         },
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "1"}]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}],
+        },
+        {"role": "system", "content": [{"type": "tool_addition", "tool": {"name": "f"}}]},
     ],
     "tools": [{"name": "f", "input_schema": SCHEMA}],
     "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
@@ -84,9 +93,16 @@ BODIES = [
                 {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
                 {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
                 {"type": "function_call_output", "call_id": "c", "output": "1"},
+                {"type": "custom_tool_call", "call_id": "d", "name": "g", "namespace": "n"},
+                {"type": "tool_search_output", "tools": [{"type": "custom", "name": "h"}]},
+                {"role": "user", "content": [{"type": "input_file", "file_data": "data:,"}]},
             ],
-            "tools": [{"type": "function", **FUNCTION}],
-            "tool_choice": "auto",
+            "tools": [
+                {"type": "function", **FUNCTION},
+                {"type": "namespace", "name": "n", "description": "N.", "tools": [CUSTOM]},
+                {"type": "web_search"},
+            ],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
             "text": {"format": {"type": "text"}},
             "reasoning": {"effort": "low"},
             "metadata": {"a": "b"},
@@ -95,6 +111,10 @@ BODIES = [
     ),
     ("/v1/messages", MESSAGES),
     ("/v1/messages/count_tokens", MESSAGES),
+    (
+        "/v1/chat/completions",
+        CHAT | {"functions": [FUNCTION], "function_call": "auto", "prompt_logprobs": 1},
+    ),
     ("/streams", CHAT),
     ("/tokenize", CHAT | TOOLS),
     ("/tokenize", {"prompt": "Hi", "add_special_tokens": False}),
@@ -199,7 +219,7 @@ async def send_damaged(site, bodies, rng, count):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = make_tiny_checkpoint(tmp_path_factory.mktemp("fuzz"), max_position_embeddings=512)
-    with running_server(folder, "--threads=1") as server:
+    with running_server(folder, "--threads=1", "--response-ttl=1s") as server:
         yield server
 
 
@@ -246,7 +266,7 @@ def test_markup_parses_the_same_however_it_is_cut(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_every_dialect_can_write_whatever_the_model_wrote(seed, caplog):
     rng = random.Random(seed)
-    async with open_fake_site(seconds_per_layer=0) as site:
+    async with open_fake_site(seconds_per_layer=0, access={"response_ttl": 0.1}) as site:
         for _ in range(120):
             site.worker.model.script = text = damage_reply(rng)
             path, body = rng.choice([BODIES[0], BODIES[2], BODIES[3]])

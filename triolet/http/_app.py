@@ -11,9 +11,9 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from triolet import Runtime, TrioletError
 from triolet._settings import AccessSettings
-from triolet.http._dialects import DIALECTS
+from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
-from triolet.http._routes import _browser, _generation, _page, _status, _tokens
+from triolet.http._routes import _browser, _generation, _page, _responses, _status, _tokens
 from triolet.http._routes._access import guard
 from triolet.http._server._exchange import Exchange, current_exchange, json_response
 
@@ -36,6 +36,7 @@ def create_app(
     _add_error_handler(app, runtime)
     for routes in _generation, _tokens, _status, _browser:
         routes.add_routes(app, runtime)
+    _responses.add_routes(app, runtime, access.response_ttl)
     _page.add_routes(app)
     return app
 
@@ -56,6 +57,5 @@ def _add_error_handler(app: QuartTrio, runtime: Runtime) -> None:
             runtime.record_rejection(error, request_id=current_exchange().request_id)
         # Its frames hold the body, and Quart leaves the error to the garbage collector.
         error.__traceback__ = error.__context__ = None
-        dialect = DIALECTS.get(request.path.removesuffix("/count_tokens"))
-        body = dialect.error_body(problem) if dialect else problem.to_json()
+        body = error_body(problem, request)
         return json_response(body, problem.status, problem.headers | headers)

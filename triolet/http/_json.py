@@ -16,6 +16,7 @@ from triolet._units import MIB
 MAX_DEPTH = 64
 MAX_WEIGHT = 400_000  # A value weighs 1, and a string, list or object 2 more.
 WEIGHT_BYTES = 80  # What a unit can take once parsed, with the copies that checking it makes.
+COMMENT = b": waiting\n\n"  # In a stream of events, it only shows that the server is there.
 _SLICE = 32 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}

@@ -30,10 +30,11 @@ _HEADERS = {
 class Refusal(triolet.TrioletError):
     """An error that arises in HTTP itself."""
 
-    def __init__(self, status: int, reason: str, message: str) -> None:
+    def __init__(self, status: int, reason: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason
+        self.param = param
 
 
 @attrs.frozen

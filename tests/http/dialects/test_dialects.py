@@ -145,7 +145,11 @@ def test_responses(client):
     events = list(client.responses.create(**options, input="Count to 100.", stream=True))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert "".join(getattr(event, "delta", "") for event in events) == whole.output_text
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+    again = client.responses.create(**options, input="Again", previous_response_id=whole.id)
+    assert again.usage.input_tokens > whole.usage.total_tokens
+    assert client.responses.retrieve(whole.id) == whole
+    client.responses.delete(whole.id)
+    with pytest.raises(openai.NotFoundError, match="not stored"):
         client.responses.create(**options, input="Again", previous_response_id=whole.id)
 
 
@@ -181,7 +185,7 @@ def test_anthropic_messages(claude):
         claude.messages.create(model="any", messages=begun, **more).content[0].text[:6] == " Paris"
     )
     with pytest.raises(anthropic.BadRequestError) as caught:
-        claude.messages.create(**options, max_tokens=-1)
+        claude.messages.create(**options, max_tokens=-2)
     assert caught.value.body["error"]["type"] == "invalid_request_error"
 
 
@@ -247,6 +251,22 @@ def test_chat_logprobs_and_several_choices(client):
     for chunk in client.chat.completions.create(**options, stream=True):
         texts[chunk.choices[0].index] += chunk.choices[0].delta.content
     assert texts == [choice.message.content for choice in whole.choices]
+
+
+def test_min_tokens_and_control_tokens(client):
+    def complete(**fields):
+        reply = client.completions.create(
+            **GREEDY, prompt="One, two,", logit_bias={2: 100, 1: 50}, extra_body=fields
+        )
+        return reply.choices[0].text, reply.usage.completion_tokens
+
+    assert complete() == ("", 1)
+    assert complete(min_tokens=5) == ("", 6)
+    assert complete(min_tokens=2, skip_special_tokens=False) == ("<|im_start|>" * 2, 3)
+    kept = complete(skip_special_tokens=False, include_stop_str_in_output=True)
+    assert kept == ("<|im_end|>", 1)
+    text, count = complete(min_tokens=3, stop_token_ids=[1])
+    assert (bool(text), count) == (True, 4)
 
 
 def test_tokenize_and_detokenize(real_server):

@@ -42,9 +42,9 @@ def user(content):
         ({"temperature": True}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": 0.5}, "top_k"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"max_tokens": "ten"}, "max_tokens"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"logit_bias": {"97": 1e300}}, "logit_bias"),
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
@@ -96,7 +96,11 @@ async def test_a_bad_body_is_a_400_that_says_why(site, body, cause):
             {"system": "S", "messages": [{"role": "x", "content": "Hi"}]},
             "messages[0]",
         ),
-        ("/v1/responses", {"instructions": "S", "input": [{"type": "function_call"}]}, "input[0]"),
+        (
+            "/v1/responses",
+            {"instructions": "S", "input": [{"role": "x", "content": ""}]},
+            "input[0]",
+        ),
     ],
 )
 async def test_other_dialects_name_their_own_fields(site, path, body, param):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import attrs
 
-from triolet import Chunk, InvalidRequestError, Runtime, Stream
+from triolet import Chunk, InvalidRequestError, Stream
 from triolet.http._problems import Problem
 
 
@@ -21,6 +21,7 @@ class TranslatedRequest:
     options: dict[str, Any]
     streamed: bool
     aliases: dict[str, str]  # For an option that the client sent under another name, that name.
+    left_out: list[str] = attrs.field(factory=list)  # The types of what the model won't be shown.
 
     @contextmanager
     def in_clients_terms(self) -> Iterator[None]:
@@ -32,7 +33,7 @@ class TranslatedRequest:
             start = re.split(r"(?<=\])\.", param)[0]  # What follows is of the translated message.
             if (alias := self.aliases.get(start)) is None:
                 raise
-            raise InvalidRequestError(str(error).replace(param, alias, 1), alias) from None
+            raise type(error)(str(error).replace(param, alias, 1), alias) from None
 
 
 class Writer(Protocol):
@@ -44,13 +45,11 @@ class Writer(Protocol):
     def events(self, stream: Stream, chunks: Sequence[Chunk]) -> Iterator[bytes]:
         """The events for these chunks and, after the last chunk, those that end the stream."""
 
-    def error_event(self, problem: Problem) -> bytes: ...
+    def heartbeat(self) -> bytes:
+        """What to send after some seconds of silence. Many clients only count real events."""
 
+    def error_body(self, problem: Problem) -> object:
+        """The body of an error response, for when nothing has been sent yet."""
 
-@attrs.frozen
-class Dialect:
-    """The three translations that make up one wire format."""
-
-    read: Callable[[dict[str, Any]], TranslatedRequest]
-    make_writer: Callable[[Runtime, str, dict[str, Any]], Writer]  # Also the request's id and body.
-    error_body: Callable[[Problem], object] = Problem.to_json
+    def error_event(self, problem: Problem) -> bytes:
+        """The events that end a stream early."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
 import attrs
 
 from triolet import Choice, Chunk, ToolCall
+from triolet.http import _json
 
-Change: TypeAlias = tuple[Literal["open", "add", "close"], "Part", str]
+# A part is closed when the next one opens. The last one is ended, along with the reply.
+Change: TypeAlias = tuple[Literal["open", "add", "close", "end"], "Part", str]
 
 
 @attrs.define
@@ -20,6 +24,14 @@ class Part:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall | None = None  # For its id and name.
     text: str = ""  # For a call, its arguments.
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """A call's arguments as an object, which is empty until they are whole."""
+        with suppress(ValueError, RecursionError):
+            _json.dump(parsed := json.loads(self.text))  # It can't hold NaN either.
+            return parsed if isinstance(parsed, dict) else {}
+        return {}
 
 
 @attrs.define
@@ -45,7 +57,7 @@ class Parts:
                 self.all[-1].text += piece.text
                 yield "add", self.all[-1], piece.text
         if source.finish_reason:
-            yield "close", self.all[-1], ""
+            yield "end", self.all[-1], ""
 
     def _continues(self, piece: Part) -> bool:
         if not self.all or self.all[-1].kind != piece.kind:

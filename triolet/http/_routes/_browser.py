@@ -14,10 +14,11 @@ from quart_trio.wrappers import TrioResponse
 
 import triolet
 from triolet._checks import check_timeout
+from triolet.http import _json
 from triolet.http._dialects import openai
 from triolet.http._problems import Problem, Refusal
 from triolet.http._routes._access import public
-from triolet.http._routes._generation import generates, next_chunks, stream_options
+from triolet.http._routes._generation import HEARTBEAT_SECONDS, generates, stream_options
 from triolet.http._routes._transcripts import Transcript, Transcripts
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange, json_response
 
@@ -106,7 +107,7 @@ class _Reader:
                 while not (attachment.cancel_called or transcript.final):
                     transcript.stream = stream
                     await self._catch_up()
-                    chunks = await next_chunks(self._exchange, stream)
+                    chunks = await self._next_chunks(stream)
                     if not attachment.cancel_called:  # Or its successor makes these again.
                         self._record(stream, chunks)
         except triolet.StalledError:
@@ -117,6 +118,12 @@ class _Reader:
                 await self._exchange.write(RETRY_WHEN_BUSY)
             elif not attachment.cancel_called:
                 transcript.end("failed", Problem.of(error).to_json())
+
+    async def _next_chunks(self, stream: triolet.Stream) -> list[triolet.Chunk]:
+        while True:
+            with trio.move_on_after(HEARTBEAT_SECONDS):
+                return await stream.receive_ready()
+            await self._exchange.write(_json.COMMENT)
 
     def _record(self, stream: triolet.Stream, chunks: list[triolet.Chunk]) -> None:
         transcript = self._transcript

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial, wraps
 from typing import Any
 
@@ -11,34 +11,37 @@ import trio
 from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
-from triolet import Chunk, Runtime, StalledError, Stream
+from triolet import Runtime, StalledError, Stream
+from triolet._checks import describe
 from triolet.http import _json
-from triolet.http._dialects import DIALECTS
-from triolet.http._dialects.dialect import Dialect, TranslatedRequest, Writer
-from triolet.http._problems import Problem
+from triolet.http._dialects import anthropic, openai
+from triolet.http._dialects.dialect import TranslatedRequest, Writer
+from triolet.http._dialects.fields import Body
+from triolet.http._problems import Problem, logger
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange
 
 _View = Callable[[], Coroutine[Any, Any, TrioResponse]]
+_Reader = Callable[[Body], TranslatedRequest]
 
 HEARTBEAT_SECONDS = 5  # Keeps proxies patient, and finds out about a peer that has vanished.
+MAX_LOGGED_TYPES = 8
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
-    for path, dialect in DIALECTS.items():
-        _add_route(app, runtime, path, dialect)
+    """Add those that keep nothing between requests."""
 
+    def add(path: str, read: _Reader, make_writer: Callable[[Runtime, str, Body], Writer]) -> None:
+        @app.post(path, endpoint=path)
+        @generates(runtime)
+        async def generate() -> TrioResponse:
+            exchange = current_exchange()
+            body = await exchange.read_json(runtime)
+            request, writer = read(body), make_writer(runtime, exchange.request_id, body)
+            return Deferred(partial(answer, runtime, exchange, request, writer))
 
-def _add_route(app: QuartTrio, runtime: Runtime, path: str, dialect: Dialect) -> None:
-    @app.post(path, endpoint=path)
-    @generates(runtime)
-    async def generate() -> TrioResponse:
-        exchange = current_exchange()
-        body = await exchange.read_json(runtime)
-        request, writer = (
-            dialect.read(body),
-            dialect.make_writer(runtime, exchange.request_id, body),
-        )
-        return Deferred(partial(answer, runtime, exchange, dialect, request, writer))
+    add("/v1/chat/completions", openai.read_chat, openai.ChatWriter)
+    add("/v1/completions", openai.read_completion, openai.CompletionWriter)
+    add("/v1/messages", anthropic.read, anthropic.Writer)
 
 
 def generates(runtime: Runtime) -> Callable[[_View], _View]:
@@ -70,21 +73,18 @@ def stream_options(exchange: Exchange) -> dict[str, Any]:
     }
 
 
-async def next_chunks(exchange: Exchange, stream: Stream) -> list[Chunk]:
-    while True:
-        with trio.move_on_after(HEARTBEAT_SECONDS):
-            return await stream.receive_ready()
-        await exchange.write(b": waiting\n\n")
-
-
 async def answer(
     runtime: Runtime,
     exchange: Exchange,
-    dialect: Dialect,
     request: TranslatedRequest,
     writer: Writer,
+    on_whole: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """The end of a reply goes out last, once the request holds nothing."""
+    """The end of a reply goes out last, once the request holds nothing and *on_whole* has run."""
+    if request.left_out:
+        types = ", ".join(map(describe, sorted(set(request.left_out))[:MAX_LOGGED_TYPES]))
+        message = "request id=%s has tools or content that the model is not shown, of type %s"
+        logger.warning(message, exchange.request_id, types)
     try:
         with request.in_clients_terms():
             async with runtime.stream(
@@ -92,10 +92,12 @@ async def answer(
             ) as stream:
                 send = _send_events if request.streamed else _send_whole
                 end = await send(exchange, stream, writer)
+        if on_whole is not None:
+            await on_whole()
     except Exception as error:
         if not exchange.started:
             problem = Problem.of(error)
-            body = _json.dump(dialect.error_body(problem))
+            body = _json.dump(writer.error_body(problem))
             await exchange.end(body, problem.status, problem.headers)
             return
         if not request.streamed or (isinstance(error, StalledError) and exchange.cuts_stalls):
@@ -106,12 +108,19 @@ async def answer(
 
 async def _send_events(exchange: Exchange, stream: Stream, writer: Writer) -> bytes:
     await exchange.start_events()
+    heartbeat_at = trio.current_time() + HEARTBEAT_SECONDS
     while True:
-        chunks = await next_chunks(exchange, stream)
-        events = await exchange.write_most(writer.events(stream, chunks))
+        chunks = []
+        with trio.move_on_at(heartbeat_at):
+            chunks = await stream.receive_ready()
+        events = await exchange.write_most(
+            writer.events(stream, chunks) if chunks else [writer.heartbeat()]
+        )
         if stream.finish_reason:
             return events
-        await exchange.write(events)
+        if events:  # A writer may hold chunks back, and to the client that is silence too.
+            await exchange.write(events)
+            heartbeat_at = trio.current_time() + HEARTBEAT_SECONDS
 
 
 async def _send_whole(exchange: Exchange, stream: Stream, writer: Writer) -> bytes:

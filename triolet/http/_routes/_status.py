@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from datetime import UTC, datetime
 
 import attrs
 import prometheus_client
@@ -15,17 +15,26 @@ from triolet.http._server._exchange import json_response
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
+    started = datetime.now(UTC).replace(microsecond=0)
     model = {
         "id": runtime.model,
+        # OpenAI's fields, and vLLM's.
         "object": "model",
-        "created": int(time.time()),
+        "created": int(started.timestamp()),
         "owned_by": "triolet",
         "max_model_len": runtime.limits.max_context,
+        # Anthropic's.
+        "type": "model",
+        "display_name": runtime.model,
+        "created_at": started.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": runtime.limits.max_context,
     }
 
     @app.get("/v1/models")
     async def list_models() -> TrioResponse:
-        return json_response({"object": "list", "data": [model]})
+        page = {"has_more": False, "first_id": runtime.model, "last_id": runtime.model}
+        return json_response({"object": "list", "data": [model], **page})
 
     @app.get("/v1/models/<path:name>")
     async def show_model(name: str) -> TrioResponse:

@@ -10,7 +10,8 @@ from triolet import InvalidRequestError, Runtime
 from triolet._checks import check_list
 from triolet.http import _json
 from triolet.http._dialects import anthropic, openai
-from triolet.http._dialects.fields import refuse, switch
+from triolet.http._dialects.dialect import TranslatedRequest
+from triolet.http._dialects.fields import FieldTable, Unsupported
 from triolet.http._server._exchange import current_exchange, json_response
 
 TOKEN_BYTES = (
@@ -19,6 +20,19 @@ TOKEN_BYTES = (
 CHARACTER_BYTES = 6  # For a character of JSON that is in a response twice, in those same copies.
 SLICE_TOKENS = 4096
 
+_NO_PIECES = Unsupported("send the ids to /detokenize for their text", (False,))
+TOKENIZE_FIELDS = FieldTable(
+    options={"timeout": "timeout"},
+    translated={
+        "prompt": (str,),
+        "content": (str,),
+        "messages": (list,),
+        "add_special_tokens": (bool,),
+        "add_special": (bool,),
+    },
+    refused={"with_pieces": _NO_PIECES, "return_token_strs": _NO_PIECES},
+)
+
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
     """The first two take and give the fields of both vLLM and llama.cpp."""
@@ -26,19 +40,17 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
     @app.post("/tokenize")
     async def tokenize() -> TrioResponse:
         body = await current_exchange().read_json(runtime)
-        refuse(body, {"with_pieces": (False,), "return_token_strs": (False,)})
+        TOKENIZE_FIELDS.check(body)
         if "messages" in body:
             request = openai.read_chat(body)
-            tokens = await runtime.tokenize(request.prompt, **request.options)
-        elif isinstance(text := body.get("prompt", body.get("content")), str):
-            adds_special = switch(
-                body, "add_special_tokens", switch(body, "add_special", "prompt" in body)
-            )
-            wrapping = [] if adds_special else await runtime.tokenize("")
-            tokens = _without(wrapping, await runtime.tokenize(text, timeout=body.get("timeout")))
+        elif (text := body.get("prompt", body.get("content"))) is not None:
+            request = TOKENIZE_FIELDS.translate(text, body)
+            adds_special = body.get("add_special", "prompt" in body)  # Each server's own default.
+            request.options["add_special_tokens"] = body.get("add_special_tokens", adds_special)
         else:
             raise InvalidRequestError("send a prompt, as a string, or messages", "prompt")
-        current_exchange().expect_response(TOKEN_BYTES * len(tokens), "prompt")
+        tokens = await _tokenize(runtime, request)
+        current_exchange().expect(TOKEN_BYTES * len(tokens), "prompt")
         limit = runtime.limits.max_context
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
@@ -48,7 +60,7 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
         tokens, length = check_list("tokens", body.get("tokens")), 0
         for start in range(0, len(tokens), SLICE_TOKENS):  # A token can be a hundred characters.
             length += len(_json.dump(runtime.detokenize(tokens[start : start + SLICE_TOKENS])))
-            current_exchange().expect_response(CHARACTER_BYTES * length, "tokens")
+            current_exchange().expect(CHARACTER_BYTES * length, "tokens")
             await trio.lowlevel.checkpoint()
         text = runtime.detokenize(tokens)
         await _json.notice_leaving(length)
@@ -57,12 +69,9 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens() -> TrioResponse:
         request = anthropic.read(await current_exchange().read_json(runtime))
-        return json_response(
-            {"input_tokens": len(await runtime.tokenize(request.prompt, **request.options))}
-        )
+        return json_response({"input_tokens": len(await _tokenize(runtime, request))})
 
 
-def _without(wrapping: list[int], tokens: list[int]) -> list[int]:
-    """Drop the start and end tokens that the tokenizer puts around any text."""
-    start = next((i for i, token in enumerate(wrapping) if tokens[i] != token), len(wrapping))
-    return tokens[start : len(tokens) - (len(wrapping) - start)]
+async def _tokenize(runtime: Runtime, request: TranslatedRequest) -> list[int]:
+    with request.in_clients_terms():
+        return await runtime.tokenize(request.prompt, **request.options)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ from quart_trio.asgi import TrioASGIHTTPConnection
 from quart_trio.wrappers import TrioResponse
 from werkzeug.datastructures import Headers
 
-from triolet import Runtime, StalledError
+from triolet import RequestTooLargeError, Reservation, Runtime, StalledError
 from triolet._nurseries import unwrap_lone_exception
 from triolet._request_ids import request_id
 from triolet._units import MIB, format_size
@@ -98,14 +98,14 @@ class Exchange(TrioASGIHTTPConnection):
     async def read_json(self, runtime: Runtime) -> dict[str, Any]:
         """The body, which counts against the memory budget until the response has been sent."""
         limits = runtime.limits
-        most = min(max(8 * MIB, 32 * limits.max_context), limits.buffer_bytes // 14)
+        most = self._most_bytes = min(
+            max(8 * MIB, 32 * limits.max_context), limits.buffer_bytes // 14
+        )
         too_large = f"the body is larger than the limit of {format_size(most)}"
         if self._content_length > most:
             raise Refusal(413, "body_too_large", too_large)
-        reservation = self._reservation = self._held.enter_context(
-            # All at once, or many large bodies could each get a part and then all be refused.
-            runtime.reserve(BODY_COPIES * self._content_length)
-        )
+        # All at once, or many large bodies could each get a part and then all be refused.
+        reservation = self._reservation = self.hold(runtime, BODY_COPIES * self._content_length)
         parts, deadline = bytearray(), trio.current_time() + BODY_SECONDS
         while not self._body_ended.is_set():
             with trio.move_on_at(min(deadline, trio.current_time() + BODY_PAUSE_SECONDS)) as wait:
@@ -121,14 +121,26 @@ class Exchange(TrioASGIHTTPConnection):
         self._done_reading.set()
         body = _json.to_utf8(bytes(parts))
         del parts
-        weight = await _json.weigh(body, _json.MAX_WEIGHT + limits.max_context)
-        self._body_bytes = BODY_COPIES * len(body) + _json.WEIGHT_BYTES * weight
-        reservation.check_possible(self._body_bytes, None)
-        reservation.resize(self._body_bytes)
-        return await _json.parse_object(body)
+        self._body_bytes, self._spare_weight = 0, _json.MAX_WEIGHT + limits.max_context
+        return await self._parse(body)
 
-    def expect_response(self, size: int, param: str) -> None:
-        """Count *size* bytes for a response that is built whole, beside the body that was read."""
+    async def parse_more(self, texts: Sequence[bytes], param: str) -> list[Any]:
+        """Parse the JSON values that a body refers to, within the limits of a body of their own."""
+        if (size := sum(map(len, texts))) > self._most_bytes:
+            raise RequestTooLargeError(
+                f"{param} refers to {format_size(size)} of stored items, and the limit is "
+                f"{format_size(self._most_bytes)}; shorten the conversation",
+                param,
+            )
+        self.expect(BODY_COPIES * size, param)
+        return list((await self._parse(b'{"all":[%b]}' % b",".join(texts)))["all"])
+
+    def hold(self, runtime: Runtime, size: int) -> Reservation:
+        """Count *size* bytes against the memory budget until the response has been sent."""
+        return self._held.enter_context(runtime.reserve(size))
+
+    def expect(self, size: int, param: str | None) -> None:
+        """Count *size* bytes beside the body, as for a response that is built whole."""
         self._reservation.check_possible(self._body_bytes + size, param)
         self._reservation.resize(self._body_bytes + size)
 
@@ -167,6 +179,14 @@ class Exchange(TrioASGIHTTPConnection):
             length = {"content-length": str(len(body))}
             await self.start(status, {**_JSON_HEADERS, **length, **(headers or {})})
         await self.write(body)
+
+    async def _parse(self, text: bytes) -> dict[str, Any]:
+        weight = await _json.weigh(text, self._spare_weight)
+        self._spare_weight -= weight
+        size = BODY_COPIES * len(text) + _json.WEIGHT_BYTES * weight
+        self.expect(size, None)
+        self._body_bytes += size
+        return await _json.parse_object(text)
 
     async def _next_part(self) -> bytes:
         message = await self._receive()

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import attrs
+import quart
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from quart_trio import QuartTrio
 
 from triolet import Runtime
 from triolet._settings import AccessSettings
 from triolet.http._app import create_app
+from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
 from triolet.http._server._exchange import Exchange, json_response
 
@@ -29,7 +31,8 @@ class Gate:
         @self._closed.before_request
         async def refuse() -> Any:
             problem = Problem(503, "unavailable", self.excuse)
-            return json_response(problem.to_json(), problem.status, problem.headers)
+            body = error_body(problem, quart.request)
+            return json_response(body, problem.status, problem.headers)
 
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable

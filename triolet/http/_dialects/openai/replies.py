@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and completions, with the extensions of vLLM and llama.cpp."""
+"""Writes the replies of ``/v1/chat/completions`` and ``/v1/completions``."""
 
 from __future__ import annotations
 
@@ -6,107 +6,17 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from triolet import Choice, Chunk, InvalidRequestError, Logprob, Runtime, Stream, ToolCall, Usage
+from triolet import Choice, Chunk, Logprob, Runtime, Stream, ToolCall, Usage
 from triolet.http import _json
 from triolet.http._dialects import fields
-from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body
 from triolet.http._problems import Problem
 
-_NAMES = {
-    "max_tokens": "max_tokens",
-    "max_completion_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "n": "n",
-    "repeat_penalty": "repetition_penalty",
-    "json_schema": "json_schema",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "tools": "tools",
-    "tool_choice": "tool_choice",
-    "parallel_tool_calls": "parallel_tool_calls",
-    "continue_final_message": "continue_final_message",
-}
-_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice"}
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "prompt_logprobs": (),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "chat_template": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "guided_grammar": (),
-    "grammar": ("",),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "length_penalty": (1,),
-}
-
-
-def read_chat(body: Body) -> TranslatedRequest:
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
-        complaint = "messages must be a list of one or more objects with a role and content"
-        raise InvalidRequestError(complaint, "messages")
-    adds_prompt = body.get("continue_final_message") is not True
-    fields.refuse(body, {"echo": (False,), "add_generation_prompt": (adds_prompt,)})
-    request = _read_options(messages, body)
-    if fields.switch(body, "logprobs"):
-        fields.set_option(request, "logprobs", body.get("top_logprobs", 0), "top_logprobs")
-    elif body.get("top_logprobs"):
-        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    if "reasoning_effort" in body:
-        fields.set_thinking(request, body["reasoning_effort"] != "none")
-    return request
-
-
-def read_completion(body: Body) -> TranslatedRequest:
-    prompt = body.get("prompt")
-    prompts = prompt if isinstance(prompt, list) else []
-    firsts = [each[0] if isinstance(each, list) and each else each for each in prompts]
-    if not isinstance(prompt, str | list) or any(isinstance(each, dict) for each in firsts):
-        raise InvalidRequestError("prompt must be text, token ids, or a list of either", "prompt")
-    fields.refuse(body, {"add_special_tokens": (True,)})
-    request = _read_options(prompt, {"max_tokens": 16} | body)  # OpenAI's default on this route.
-    echoes = fields.switch(body, "echo")
-    if (logprobs := body.get("logprobs", False)) is not False:
-        request.options.update(logprobs=0 if logprobs is True else logprobs, prompt_logprobs=echoes)
-    return request
-
-
-def _read_options(prompt: object, body: Body) -> TranslatedRequest:
-    fields.refuse(body, UNSUPPORTED | {"best_of": (1, body.get("n"))})
-    request = fields.translate_options(prompt, body, _NAMES)
-    if body.get("n_predict") == -1:  # llama.cpp's word for no limit.
-        del request.options["max_tokens"]
-    if wanted := fields.an_object(body, "response_format"):
-        schema = fields.an_object(wanted, "json_schema").get("schema", wanted.get("schema"))
-        fields.set_format(request, wanted.get("type"), schema, "response_format")
-    for kind, value in fields.an_object(body, "structured_outputs").items():
-        field = f"structured_outputs.{kind}"
-        if kind in _STRUCTURED:
-            fields.set_option(request, _STRUCTURED[kind], value, field)
-        elif kind == "json_object" and value:
-            fields.set_format(request, kind, None, field)
-        elif value:
-            raise InvalidRequestError(f"{field} is not supported; leave it out", field)
-    return request
+# An event may be taken for the first token, so most heartbeats are comments. With one every five
+# seconds, this makes an event every minute, for the clients that don't count comments.
+HEARTBEATS_PER_EVENT = 12
 
 
 def usage_json(usage: Usage) -> Body:
@@ -125,15 +35,23 @@ def token_text(entry: Logprob) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token_bytes)
 
 
-def logprob_json(entry: Logprob, *, with_top: bool = True) -> Body:
-    value: Body = {
-        "token": token_text(entry),
-        "logprob": entry.logprob,
-        "bytes": list(entry.token_bytes),
+def _logprob_json(entry: Logprob) -> Body:
+    return {"token": token_text(entry), "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+
+def _ranked_json(entry: Logprob, num_top: int) -> Body | None:
+    """vLLM's shape for a prompt's token. Its rank is only known if it is among the likeliest."""
+    if entry.logprob is None:
+        return None
+    ranks = {each.token_id: rank for rank, each in enumerate(entry.top, 1)}
+    return {
+        str(each.token_id): {
+            "logprob": each.logprob,
+            "rank": ranks.get(each.token_id),
+            "decoded_token": token_text(each),
+        }
+        for each in (entry, *entry.top[:num_top])
     }
-    if with_top:
-        value["top_logprobs"] = [logprob_json(each, with_top=False) for each in entry.top]
-    return value
 
 
 class _Writer:
@@ -142,12 +60,16 @@ class _Writer:
     _prefix: str
     _object: str
     _chunk_object: str
+    _empty_delta: ClassVar[Body]
 
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
         options = fields.an_object(body, "stream_options")
         self._include_usage = fields.switch(options, "include_usage")
         self._has_logprobs = body.get("logprobs", False) is not False
+        self._body = body
         self._begun: set[int] = set()
+        self._ended: set[int] = set()
+        self._num_heartbeats = 0  # Since the last event.
         self._head = {
             "id": f"{self._prefix}-{request_id}",
             "object": self._chunk_object,
@@ -155,28 +77,51 @@ class _Writer:
             "model": runtime.model,
         }
 
-    def whole(self, stream: Stream) -> object:
+    def whole(self, stream: Stream) -> Body:
         choices = (
-            {"index": index, **self._content(index, choice), "finish_reason": choice.finish_reason}
+            {"index": index, **self._content(index, choice), "finish_reason": self._reason(choice)}
             for index, choice in enumerate(stream.choices)
         )
         usage = usage_json(stream.usage)
         return self._head | {"object": self._object, "choices": choices, "usage": usage}
 
     def events(self, stream: Stream, chunks: Sequence[Chunk]) -> Iterator[bytes]:
+        self._num_heartbeats = 0
         for chunk in chunks:
             is_first = chunk.index not in self._begun
             self._begun.add(chunk.index)
+            if chunk.finish_reason:
+                self._ended.add(chunk.index)
             delta = self._delta(stream, chunk, is_first)
-            choice = {"index": chunk.index, **delta, "finish_reason": chunk.finish_reason}
+            choice = {"index": chunk.index, **delta, "finish_reason": self._reason(chunk)}
             yield from _json.long_event(self._head | {"choices": [choice]})
         if stream.finish_reason:
             if self._include_usage:
                 yield _json.event(self._head | {"choices": [], "usage": usage_json(stream.usage)})
             yield b"data: [DONE]\n\n"
 
+    def heartbeat(self) -> bytes:
+        self._num_heartbeats += 1
+        if self._num_heartbeats % HEARTBEATS_PER_EVENT:
+            return _json.COMMENT
+        index = next(each for each in itertools.count() if each not in self._ended)
+        choice = {"index": index, **self._empty_delta, "logprobs": None, "finish_reason": None}
+        return _json.event(self._head | {"choices": [choice]})
+
+    def error_body(self, problem: Problem) -> object:
+        return problem.to_json()
+
     def error_event(self, problem: Problem) -> bytes:
         return _json.event(problem.to_json())
+
+    def _reason(self, part: Choice | Chunk) -> str | None:
+        return part.finish_reason
+
+    def _prompt_logprobs(self, choice: Choice) -> Body:
+        if (num_top := self._body.get("prompt_logprobs")) is None:
+            return {}
+        entries = (_ranked_json(each, int(num_top)) for each in choice.prompt_logprobs)
+        return {"prompt_logprobs": entries}
 
     def _content(self, index: int, choice: Choice) -> Body:
         raise NotImplementedError
@@ -189,15 +134,26 @@ class ChatWriter(_Writer):
     """Writes the replies of ``/v1/chat/completions``."""
 
     _prefix, _object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _empty_delta: ClassVar[Body] = {"delta": {"content": ""}}
 
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
         super().__init__(runtime, request_id, body)
         self._num_calls: Counter[int] = Counter()
+        self._has_functions = bool(body.get("functions"))  # Then a call has the older shape.
+
+    def whole(self, stream: Stream) -> Body:
+        return super().whole(stream) | self._prompt_logprobs(stream.choice(0))
+
+    def _reason(self, part: Choice | Chunk) -> str | None:
+        is_function_call = self._has_functions and part.finish_reason == "tool_calls"
+        return "function_call" if is_function_call else part.finish_reason
 
     def _content(self, index: int, choice: Choice) -> Body:
         message = choice.as_message()
         if choice.tool_calls and not choice.text:
             message["content"] = None
+        if choice.tool_calls and self._has_functions:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
         return {"message": message, "logprobs": self._logprobs(choice.logprobs)}
 
     def _delta(self, stream: Stream, chunk: Chunk, is_first: bool) -> Body:
@@ -209,6 +165,8 @@ class ChatWriter(_Writer):
             delta["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             delta["tool_calls"] = [self._call_delta(chunk.index, call) for call in chunk.tool_calls]
+            if self._has_functions:
+                delta["function_call"] = delta.pop("tool_calls")[0]["function"]
         if self._has_logprobs:
             return {"delta": delta, "logprobs": self._logprobs(chunk.logprobs)}
         return {"delta": delta}
@@ -222,22 +180,26 @@ class ChatWriter(_Writer):
         return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Body | None:
-        return {"content": map(logprob_json, entries)} if self._has_logprobs else None
+        return {"content": map(self._entry_json, entries)} if self._has_logprobs else None
+
+    def _entry_json(self, entry: Logprob) -> Body:
+        top = entry.top[: int(self._body.get("top_logprobs", 0))]
+        return _logprob_json(entry) | {"top_logprobs": [_logprob_json(each) for each in top]}
 
 
 class CompletionWriter(_Writer):
     """Writes the replies of ``/v1/completions``."""
 
     _prefix, _object, _chunk_object = "cmpl", "text_completion", "text_completion"
+    _empty_delta: ClassVar[Body] = {"text": ""}
 
     def __init__(self, runtime: Runtime, request_id: str, body: Body) -> None:
         super().__init__(runtime, request_id, body)
         self._detokenize = runtime.detokenize
-        self._body = body
         self._offsets: Counter[int] = Counter()
 
     def _content(self, index: int, choice: Choice) -> Body:
-        return self._text(index, choice, choice)
+        return self._text(index, choice, choice) | self._prompt_logprobs(choice)
 
     def _delta(self, stream: Stream, chunk: Chunk, is_first: bool) -> Body:
         return self._text(chunk.index, chunk, stream.choice(chunk.index) if is_first else None)
@@ -256,7 +218,7 @@ class CompletionWriter(_Writer):
         logprobs = {
             "tokens": map(token_text, entries()),
             "token_logprobs": (entry.logprob for entry in entries()),
-            "top_logprobs": map(_top_json, entries()),
+            "top_logprobs": map(self._top_json, entries()),
             "text_offset": (self._advance(index, entry) for entry in entries()),
         }
         return {"text": text, "logprobs": logprobs}
@@ -272,8 +234,9 @@ class CompletionWriter(_Writer):
         self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token_bytes)
         return offset
 
-
-def _top_json(entry: Logprob) -> Body | None:
-    if entry.logprob is None:
-        return None
-    return {token_text(each): each.logprob for each in (*entry.top, entry)}
+    def _top_json(self, entry: Logprob) -> Body | None:
+        if entry.logprob is None:
+            return None
+        asked = self._body["logprobs"]
+        top = entry.top[: 0 if asked is True else int(asked)]
+        return {token_text(each): each.logprob for each in (*top, entry)}
