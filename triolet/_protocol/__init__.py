@@ -3,10 +3,12 @@
 from triolet._protocol._chores import UNLIMITED, Allowance
 from triolet._protocol._grammars import Constraint, Grammar
 from triolet._protocol._prompts import (
+    EFFORTS,
     THOUGHT_CLOSER,
     THOUGHT_OPENER,
     CallFormat,
     Chat,
+    FillInFormat,
     Message,
     Tokenizer,
 )
@@ -28,6 +30,7 @@ from triolet._protocol._steps import (
 
 __all__ = [
     "BLOCK_TOKENS",
+    "EFFORTS",
     "MAX_DRAFT_ROWS",
     "THOUGHT_CLOSER",
     "THOUGHT_OPENER",
@@ -38,6 +41,7 @@ __all__ = [
     "Chat",
     "Constraint",
     "DraftRequest",
+    "FillInFormat",
     "Grammar",
     "Ids",
     "Message",

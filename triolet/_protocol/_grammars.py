@@ -13,6 +13,7 @@ class Constraint:
 
     schema: str | None = None  # A JSON schema, as text.
     regex: str | None = None
+    grammar: str | None = None  # In GBNF or in Lark's notation.
     choices: tuple[str, ...] = ()
     tools: tuple[tuple[str, str], ...] = ()  # Each name, and the schema of its arguments.
     must_call: bool = False

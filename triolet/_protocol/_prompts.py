@@ -13,6 +13,7 @@ from triolet._protocol._steps import Ids
 
 Message: TypeAlias = Mapping[str, Any]
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # Of reasoning, in order.
 THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
 
 
@@ -38,6 +39,15 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = attrs.field(factory=dict)  # For the template.
     continues: bool = False  # Whether the reply goes on with the last message.
+    reasoning_effort: str | None = None  # One of `EFFORTS`, or None for the template's default.
+
+
+@attrs.frozen
+class FillInFormat:
+    """Describes how a model is asked for the text that belongs between a prefix and a suffix."""
+
+    layout: str  # A raw prompt, with the fields ``{prefix}`` and ``{suffix}``.
+    end_tokens: frozenset[int]  # Those that end such a text, beside the usual ones.
 
 
 class Tokenizer(Protocol):
@@ -51,6 +61,9 @@ class Tokenizer(Protocol):
 
     @property
     def call_format(self) -> CallFormat: ...
+
+    @property
+    def fill_in(self) -> FillInFormat | None: ...
 
     @property
     def thinks(self) -> bool: ...
@@ -80,4 +93,8 @@ class Tokenizer(Protocol):
         """
 
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:
-        """Compile a grammar, slowly but without the GIL. A state takes up to about 1 kB."""
+        """Compile a grammar, slowly but without the GIL. A state takes up to about 1 kB.
+
+        Raises:
+            InvalidRequestError: If a grammar in GBNF can't be read.
+        """

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from triolet._protocol import UNLIMITED
-from triolet.model._text._sandbox import compile_template, render
+from triolet.model._text.templates._sandbox import compile_template, render
 
 
 @pytest.mark.parametrize("size", [1, 5000])

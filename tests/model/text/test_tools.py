@@ -12,7 +12,7 @@ from triolet._protocol import Constraint
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._text._calls import HERMES, LLAMA, MISTRAL
 from triolet.model._text._loading import load_tokenizer
-from triolet.model._text._template import ChatTemplate
+from triolet.model._text.templates._template import ChatTemplate
 from triolet.runtime._input._messages import read_chat
 from triolet.runtime._output._markup import MarkupParser
 

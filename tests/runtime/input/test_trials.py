@@ -9,7 +9,7 @@ from tests.runtime.budget.test_workspace import until
 from triolet import GenerationError
 from triolet._protocol import Constraint
 from triolet.model._text._calls import HERMES
-from triolet.model._text._grammar import GrammarCompiler
+from triolet.model._text.grammars._compiler import GrammarCompiler
 from triolet.runtime._input import _trials
 
 PASSES, HANGS = "print(5)", "time.sleep(600)"

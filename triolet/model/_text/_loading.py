@@ -16,7 +16,7 @@ from triolet._errors import StartupError
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._files import read_optional_json
 from triolet.model._sources.gguf._metadata import Metadata
-from triolet.model._text._template import ChatTemplate
+from triolet.model._text.templates._template import ChatTemplate
 from triolet.model._text._tokenizer import Tokenizer
 
 _logger = logging.getLogger("triolet")

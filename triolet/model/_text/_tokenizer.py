@@ -14,10 +14,11 @@ from triolet._protocol import THOUGHT_CLOSER, UNLIMITED, Allowance, Chat, Constr
 from triolet.model._text._builder import CHARACTER_BYTES
 from triolet.model._text._calls import HERMES
 from triolet.model._text._controls import ControlGuard
-from triolet.model._text._grammar import GrammarCompiler
-from triolet.model._text._template import ChatTemplate
+from triolet.model._text._fill_in import find_fill_in
 from triolet.model._text._vocabulary import Vocabulary
 from triolet.model._text._windows import WindowedEncoder
+from triolet.model._text.grammars._compiler import GrammarCompiler
+from triolet.model._text.templates._template import ChatTemplate
 
 TEMPLATE_COPIES = 2  # Of its input that a template may hold, as it trims, splits and adds strings.
 
@@ -38,6 +39,7 @@ class Tokenizer:
         self.thinks = inner.token_to_id(THOUGHT_CLOSER) is not None or bool(
             template and template.thinks
         )
+        self.fill_in = find_fill_in(inner, vocab_size)
         self._inner = inner
         self._template = template
         self._controls = ControlGuard(inner)

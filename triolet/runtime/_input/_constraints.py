@@ -1,4 +1,4 @@
-"""Reads the options that say what a reply may be: a schema, a pattern, a choice or tool calls."""
+"""Reads the options that say what a reply may be: a schema, a pattern, a grammar or tool calls."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ MAX_TOOLS = 512
 MAX_CALLS = 64  # In one reply.
 MAX_ALTERNATIVES = 10_000
 MAX_CONSTRAINT_SIZE = 256 * 1024
+MAX_GRAMMAR_SIZE = 64 * 1024  # GBNF is read by Python code, which holds the GIL.
 
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -89,7 +90,7 @@ def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
 
 
 def read_constraint(options: Mapping[str, Any], tools: ToolUse) -> Constraint | None:
-    kinds = [name for name in ("json_schema", "regex", "choice") if name in options]
+    kinds = [name for name in ("json_schema", "regex", "grammar", "choice") if name in options]
     if len(kinds) > 1:
         raise InvalidRequestError(f"{kinds[1]} can't be used together with {kinds[0]}", kinds[1])
     if not (kinds or tools.must_call or any(each["strict"] for each in tools.callable)):
@@ -104,6 +105,7 @@ def read_constraint(options: Mapping[str, Any], tools: ToolUse) -> Constraint | 
         if schema is None
         else check_json("json_schema", check_object("json_schema", schema)),
         regex=check_text("regex", options["regex"]) if "regex" in options else None,
+        grammar=_read_grammar(options["grammar"]) if "grammar" in options else None,
         choices=tuple(check_text("choice", each) for each in choices or ()),
         tools=tuple(
             (each["name"], _arguments_schema(each, tools.must_call)) for each in tools.callable
@@ -121,7 +123,8 @@ def read_constraint(options: Mapping[str, Any], tools: ToolUse) -> Constraint | 
 def constraint_size(constraint: Constraint | None) -> int:
     if constraint is None:
         return 0
-    texts = [constraint.schema, constraint.regex, *constraint.choices, *sum(constraint.tools, ())]
+    texts = [constraint.schema, constraint.regex, constraint.grammar, *constraint.choices]
+    texts += sum(constraint.tools, ())
     return sum(4 + len(text) for text in texts if text)
 
 
@@ -131,7 +134,17 @@ def constraint_param(constraint: Constraint) -> str:
         return "tools"
     if constraint.schema is not None:
         return "json_schema"
+    if constraint.grammar is not None:
+        return "grammar"
     return "regex" if constraint.regex is not None else "choice" if constraint.choices else "tools"
+
+
+def _read_grammar(given: object) -> str:
+    grammar = check_text("grammar", given, MAX_GRAMMAR_SIZE)
+    if not re.search(r"(?m)^[ \t]*(root[ \t]*::=|[?!]?start\b)", grammar):
+        message = "grammar needs a rule to start from: `root ::=` in GBNF, or `start:` in Lark"
+        raise InvalidRequestError(message, "grammar")
+    return grammar
 
 
 def _arguments_schema(function: dict[str, Any], must_call: bool) -> str:

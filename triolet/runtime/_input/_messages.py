@@ -17,7 +17,7 @@ from triolet._checks import (
     describe,
 )
 from triolet._errors import InvalidRequestError
-from triolet._protocol import UNLIMITED, Allowance, Chat
+from triolet._protocol import EFFORTS, UNLIMITED, Allowance, Chat
 from triolet.runtime._input._constraints import MAX_TOOLS, read_tools
 
 MAX_MESSAGES = 10_000
@@ -25,14 +25,14 @@ MAX_ARGUMENT_VALUES = 65_536  # In all of a chat's calls, since parsing multipli
 VALUE_BYTES = 128  # About what a parsed JSON value takes, apart from its text.
 VALUE_CHARACTERS = 20  # Checking and rendering a value takes as long as this much text.
 MAX_GUESSED_VALUES = 2000  # A prompt with more is long, whatever they hold.
-CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
+CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def rough_length(prompt: object, options: Mapping[str, Any]) -> int:
     """Guess the characters of a prompt that has not been checked, from its first values."""
-    length, values = 0, [prompt, options.get("tools"), options.get("chat_template_kwargs")]
+    length, values = 0, [prompt, *map(options.get, ("tools", "chat_template_kwargs", "suffix"))]
     for value in values:  # The list grows meanwhile.
         if isinstance(value, str):
             length += len(value)
@@ -66,7 +66,16 @@ def read_chat(prompt: object, options: Mapping[str, Any], allowance: Allowance =
     check_json("tools", tools)
     check_json("chat_template_kwargs", variables)
     continues = check_switch("continue_final_message", options.get("continue_final_message", False))
-    return Chat(messages=messages, tools=tools, variables=variables, continues=continues)
+    if (effort := options.get("reasoning_effort")) not in (None, *EFFORTS):
+        complaint = f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {describe(effort)}"
+        raise InvalidRequestError(complaint, "reasoning_effort")
+    return Chat(
+        messages=messages,
+        tools=tools,
+        variables=variables,
+        continues=continues,
+        reasoning_effort=effort,
+    )
 
 
 def read_messages(messages: object, allowance: Allowance = UNLIMITED) -> list[dict[str, Any]]:

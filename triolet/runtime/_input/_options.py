@@ -60,10 +60,13 @@ class Options(TypedDict, total=False):
     prompt_logprobs: bool | None
     json_schema: Mapping[str, Any] | None
     regex: str | None
+    grammar: str | None
     choice: Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    suffix: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     timeout: float | None

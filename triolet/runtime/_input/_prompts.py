@@ -18,6 +18,7 @@ from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_length
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
+from triolet.runtime._input._suffix import read_suffix
 from triolet.runtime._input._trimming import Trimming
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
@@ -51,6 +52,8 @@ class PromptReader:
             return self._adopt(prompt, account)
 
         reply = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
+        if (suffix := read_suffix(options, self._tokenizer)) and not reply.ignore_eos:
+            reply = attrs.evolve(reply, stop_tokens=reply.stop_tokens | suffix.format.end_tokens)
         is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
         prompts = cast(Sequence[OnePrompt], prompt if is_several else [prompt])
         if (count := len(prompts) * reply.num_choices) > MAX_CHOICES:
@@ -95,6 +98,8 @@ class PromptReader:
         is_chat = bool(given) and isinstance(given[0], Mapping)
         for name in () if is_chat else filter(options.get, CHAT_OPTIONS):
             raise InvalidRequestError(f"{name} needs messages, and not a plain prompt", name)
+        if options.get("suffix") and not isinstance(prompt, str):
+            raise InvalidRequestError("suffix needs a prompt that is text", "suffix")
         ids = None
         if is_chat or isinstance(prompt, str):
             ids = await self._encode(prompt, options, self.capacity)
@@ -118,6 +123,7 @@ class PromptReader:
 
     async def _encode(self, prompt: object, options: Mapping[str, Any], limit: int) -> Ids | None:
         trimming = Trimming.read(options, self.capacity, is_text=isinstance(prompt, str))
+        suffix = read_suffix(options, self._tokenizer)
 
         def encode(allowance: Allowance) -> Ids | None:
             try:
@@ -126,6 +132,8 @@ class PromptReader:
                     if isinstance(prompt, str)
                     else read_chat(prompt, options, allowance)
                 )
+                if suffix and isinstance(checked, str):
+                    checked = suffix.around(checked, allowance)
                 ids = self._tokenizer.encode(checked, trimming.limit_before(limit), allowance)
             except RecursionError:
                 message = "a value in the messages or tools is nested too deeply"

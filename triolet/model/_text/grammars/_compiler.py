@@ -12,7 +12,9 @@ from typing import Any
 import attrs
 import llguidance
 
+from triolet._errors import InvalidRequestError
 from triolet._protocol import THOUGHT_CLOSER, CallFormat, Constraint
+from triolet.model._text.grammars._building import GbnfError, build_matcher, lacks_states
 
 # Fixed spacing, since a small model that may write white space sometimes never stops.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -47,9 +49,10 @@ class GrammarCompiler:
         end_tokens: frozenset[int],
         call_format: CallFormat,
     ) -> None:
-        # A leading 0xFF tells the library that a token is not text.
+        # A leading 0xFF tells the library that a token is not text. The space in its name keeps
+        # a client's grammar from naming it, which the trial could not follow.
         tokens = [
-            data if data and index not in end_tokens else b"\xff<%d>" % index
+            data if data and index not in end_tokens else b"\xff<token %d>" % index
             for index, data in enumerate(token_bytes)
         ]
         ends = sorted(token for token in end_tokens if token < len(tokens)) or [0]
@@ -59,17 +62,25 @@ class GrammarCompiler:
         self._call_format = call_format
 
     def trial(self, constraint: Constraint, max_bytes: int) -> tuple[Sequence[str], bytes]:
-        program = str(Path(__file__).with_name("_grammar_trial.py"))
-        job = {"source": self._source(constraint), "limits": _LIMITS, "max_bytes": max_bytes}
-        return [sys.executable, "-IS", program], json.dumps(job | {"path": sys.path}).encode()
+        # A grammar may give a token by its id, which must then exist in the trial too.
+        names_ids = "<[" in (constraint.grammar or "")
+        job = {
+            "parts": _grammars(constraint, self._call_format),
+            "vocab_size": self._vocabulary.vocab_size if names_ids else 0,
+            "limits": _LIMITS,
+            "max_bytes": max_bytes,
+            "path": sys.path,
+        }
+        program = str(Path(__file__).with_name("_trial.py"))
+        return [sys.executable, "-IS", program], json.dumps(job).encode()
 
     def compile(self, constraint: Constraint, max_states: int) -> Matcher:
         limits = llguidance.LLParserLimits(max_lexer_states=max_states, **_LIMITS)
-        source = self._source(constraint)
-        return Matcher(llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits))
-
-    def _source(self, constraint: Constraint) -> str:
-        return json.dumps({"grammars": _grammars(constraint, self._call_format)})
+        parts = _grammars(constraint, self._call_format)
+        try:
+            return Matcher(build_matcher(self._vocabulary, parts, limits))
+        except GbnfError as error:
+            raise InvalidRequestError(f"grammar is not valid GBNF: {error}", "grammar") from None
 
 
 @attrs.frozen
@@ -83,12 +94,14 @@ class Matcher:
         if "NoExtensionBias" in self._inner.get_error():
             return "the model has no token that it allows next"
         # What follows the cause is a listing of the grammar.
-        cause = re.split(r"\n\s*(?:\d+ \||<non-verbose/>)", self._inner.get_error())[0]
+        cause = re.split(
+            r"\n\s*(?:\d+ \||<non-verbose/>)|; following special", self._inner.get_error()
+        )[0]
         return " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())[:500]
 
     @property
     def needs_more_states(self) -> bool:
-        return "too many states" in self._inner.get_error().lower()
+        return lacks_states(self._inner)
 
     @property
     def is_complete(self) -> bool:
@@ -113,7 +126,9 @@ def _grammars(constraint: Constraint, call_format: CallFormat) -> list[dict[str,
     def schema(text: str) -> str:
         value = json.loads(text)
         options = _SPACING | {"lenient": value.get("x-guidance") == {"lenient": True}}
-        return refer_to(json_schema=value | {"x-guidance": options})
+        loosest = {"or_else": {"json_schema": {"type": "object", "x-guidance": options}}}
+        lenient = loosest if options["lenient"] else {}
+        return refer_to(json_schema=value | {"x-guidance": options}, **lenient)
 
     rules, replies = [_NO_FORCING], []
     if constraint.schema is not None:
@@ -121,6 +136,9 @@ def _grammars(constraint: Constraint, call_format: CallFormat) -> list[dict[str,
     elif constraint.regex is not None:
         pattern = llguidance.regex_to_lark(constraint.regex, "d")
         replies.append(refer_to(lark_grammar=f"start: /{pattern}/"))
+    elif constraint.grammar is not None:
+        is_gbnf = re.search(r"(?m)^[ \t]*root[ \t]*::=", constraint.grammar)
+        replies.append(refer_to(**{"gbnf" if is_gbnf else "lark_grammar": constraint.grammar}))
     elif constraint.choices:
         rules.append(f"CHOICE: {' | '.join(map(_literal, constraint.choices))}")
         replies.append("CHOICE")

@@ -13,7 +13,8 @@ import jinja2.parser
 from triolet._errors import InvalidRequestError, RequestTooLargeError, StartupError
 from triolet._protocol import UNLIMITED, Allowance, Chat, Message
 from triolet.model._text._calls import HERMES, PROBE, find_format, fit_calls, spell_out_tools
-from triolet.model._text._sandbox import compile_template, render
+from triolet.model._text.templates._efforts import learn_efforts
+from triolet.model._text.templates._sandbox import compile_template, render
 
 _END = "\ud801"  # A surrogate, which is in no valid text.
 
@@ -28,6 +29,7 @@ class ChatTemplate:
             raise StartupError(
                 f"the chat template has an error in line {error.lineno}: {error.message}"
             ) from None
+        self._efforts = learn_efforts(source, self._accepts)
         native = find_format(self._render)
         self._has_tools = native is not None
         self.call_format = native or HERMES
@@ -61,6 +63,12 @@ class ChatTemplate:
             raise InvalidRequestError("the chat template drops the message to continue", "messages")
         return text
 
+    def _accepts(self, variables: Mapping[str, object]) -> bool:
+        try:
+            return bool(self._render(Chat(messages=PROBE.messages[:1], variables=variables)))
+        except InvalidRequestError:
+            return False
+
     def _shows_system(self, rest: Sequence[Message]) -> bool:
         messages = [{"role": "system", "content": "A probe."}, *rest]
         try:
@@ -70,6 +78,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, allowance: Allowance = UNLIMITED) -> str:
         variables = {
+            **(self._efforts[chat.reasoning_effort] if chat.reasoning_effort else {}),
             **chat.variables,
             "messages": chat.messages,
             "tools": chat.tools or None,

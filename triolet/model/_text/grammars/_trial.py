@@ -1,25 +1,30 @@
 """A program that compiles the grammar on its standard input, within limits on memory and time.
 
 It prints how many bytes that took, or nothing if Python ran out of memory. It is run as a file, and
-imports nothing of Triolet's, so that it starts quickly.
+does not import the package, so that it starts quickly.
 """
 
 import json
 import resource
+import runpy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 CPU_SECONDS = 5
 STACK_BYTES = 2**20  # Well below that of the threads that will use the grammar.
 
 
 class _Bytes:
-    """A vocabulary with a token for each byte."""
+    """A vocabulary with a token for each byte, and empty ones up to a size."""
 
-    tokens = [*(bytes([byte]) for byte in range(255)), b"\xff<end>"]  # noqa: RUF012
     eos_token_id, bos_token_id = 255, None
+
+    def __init__(self, size: int) -> None:
+        self.tokens = [*(bytes([byte]) for byte in range(255)), b"\xff<the end>"]
+        self.tokens += [b""] * (size - len(self.tokens))
 
     def __call__(self, text: bytes) -> list[int]:
         return list(text)
@@ -30,7 +35,9 @@ def main() -> None:
     sys.path[:] = job["path"]
     import llguidance
 
-    vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()), slices=[])
+    building = runpy.run_path(str(Path(__file__).with_name("_building.py")))
+    tokens = llguidance.TokenizerWrapper(_Bytes(job["vocab_size"]))
+    vocabulary = llguidance.LLTokenizer(tokens, slices=[])
     limits = llguidance.LLParserLimits(**job["limits"])
 
     def compile_grammar() -> None:
@@ -40,8 +47,8 @@ def main() -> None:
         if before := _memory():
             most = before["VmData"] + job["max_bytes"]
             resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-        matcher = llguidance.LLMatcher(vocabulary, job["source"], log_level=0, limits=limits)
-        matcher.compute_bitmask()
+        with suppress(building["GbnfError"]):  # It is safe to have that raised again.
+            building["build_matcher"](vocabulary, job["parts"], limits).compute_bitmask()
         print(_memory()["VmHWM"] - before["VmRSS"] if before else job["max_bytes"])
 
     threading.stack_size(STACK_BYTES)

@@ -1,0 +1,1 @@
+"""Constraints as grammars, which llguidance turns into masks on the vocabulary."""
