@@ -11,12 +11,14 @@ import trio
 from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
 from triolet.model._drafting._model import DraftedModel, DraftLimits
+from triolet.model._drafting._states import NUM_STATES
 from triolet.model._text._calls import HERMES, spell_out_tools
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._runtime import Runtime
 
 END = 256  # Below it, a token is a byte.
 POISON = -1
+GARBLED = ord("?")
 
 
 def next_token(history, sampling):
@@ -62,17 +64,20 @@ class FakeTokenizer:
 
 
 class FakeModel:
-    """A position's "keys and values" are its token."""
+    """A position's "keys and values" are its token.
+
+    With *blocks_per_state* it is a hybrid, whose state is a checksum of the tokens so far. After a
+    state that is wrong in any of its blocks, every draw is `GARBLED`.
+    """
 
     block_bytes = 4 * BLOCK_TOKENS
     attention_break_even = 1000
     has_draft_model = False
-    blocks_per_state = 0
     script = None  # If set, the text of every reply.
     nan_token = None  # If set, no draw after this token works.
 
-    def __init__(self, num_blocks=64, max_step_tokens=32, max_step_draws=16):
-        self.num_blocks = num_blocks
+    def __init__(self, num_blocks=64, max_step_tokens=32, max_step_draws=16, blocks_per_state=0):
+        self.num_blocks, self.blocks_per_state = num_blocks, blocks_per_state
         self.max_step_tokens, self.max_step_draws = max_step_tokens, max_step_draws
         self.blocks = [array("i", [POISON] * BLOCK_TOKENS) for _ in range(num_blocks)]
 
@@ -83,7 +88,10 @@ class FakeModel:
             for position in range(span.start, len(span.tokens)):
                 block, slot = divmod(position, BLOCK_TOKENS)
                 self.blocks[span.blocks[block]][slot] = POISON if left else span.tokens[position]
-        return [self._draw(span) for span in step.spans]
+        results = [self._draw(span) for span in step.spans]
+        if self.blocks_per_state:
+            return list(map(self._recur, step.spans, step.left, results))
+        return results
 
     def trim(self, blocks):
         for block in blocks:
@@ -109,6 +117,33 @@ class FakeModel:
                 scores.append([score] * (1 + span.scoring.num_top))
         return SpanResult(drawn, scores, "NaN" if len(drawn) < span.num_draws else None)
 
+    def holds_state(self, blocks, tokens):
+        return [self.blocks[block] for block in blocks] == self.state_after(tokens)
+
+    def state_after(self, tokens):
+        checksums = (zlib.crc32(tokens, index) // 2 for index in range(self.blocks_per_state))
+        return [array("i", [checksum] * BLOCK_TOKENS) for checksum in checksums]
+
+    def _recur(self, span, left, result):
+        """Write the span's new state, and return its result, garbled if the old state was wrong."""
+        if span.start == len(span.tokens):
+            return result
+        is_right = not span.start or self.holds_state(span.state.source, span.tokens[: span.start])
+        end = len(span.tokens) - span.num_drafted
+        for drawn in result.tokens[span.num_draws - span.num_drafted - 1 :][: span.num_drafted]:
+            if drawn != span.tokens[end]:
+                break
+            end += 1
+        is_torn = left or result.error or not is_right
+        state = self.state_after(array("i", [POISON]) if is_torn else span.tokens[:end])
+        for block, piece in zip(span.state.target, state, strict=True):
+            self.blocks[block] = piece
+        return result if is_right else self._garble(span, result)
+
+    def _garble(self, span, result):
+        scores = [[(token, 0.0) for token, _ in score] for score in result.scores]
+        return result._replace(tokens=[GARBLED] * len(result.tokens), scores=scores)
+
     def next_token(self, history, span):
         if self.script is None:
             return next_token(history, span.sampling)
@@ -119,8 +154,8 @@ class FakeModel:
 class FakeDraftModel(FakeModel):
     """Guesses the letter after the last, unless a test gives it another way to guess."""
 
-    def __init__(self, *sizes):
-        super().__init__(*sizes)
+    def __init__(self, *sizes, **state):
+        super().__init__(*sizes, **state)
         self.guess = lambda history, sampling: (97 + (history[-1] - 96) % 7, 0.9)
         self.misreads = []  # It can't raise these, since a draft model's errors are survived.
 
@@ -133,6 +168,10 @@ class FakeDraftModel(FakeModel):
         token, confidence = self.guess(stored[: len(span.tokens)], span.sampling)
         return SpanResult([token], [[(token, math.log(confidence))]])
 
+    def _garble(self, span, result):
+        self.misreads.append(span)
+        return result
+
 
 class FakePair(DraftedModel):
     """A fake model with a fake draft model, whose steps take time on a clock of their own.
@@ -143,8 +182,17 @@ class FakePair(DraftedModel):
         before_step: It is called with the model that is about to run, and its step.
     """
 
-    def __init__(self, *sizes, max_context=2**20, vocab_size=FakeTokenizer.vocab_size):
-        self.served, self.draft = FakeModel(*sizes), FakeDraftModel(*sizes)
+    def __init__(
+        self,
+        num_blocks=64,
+        *sizes,
+        max_context=2**20,
+        vocab_size=FakeTokenizer.vocab_size,
+        blocks_per_state=(0, 0),
+    ):
+        self.served = FakeModel(num_blocks, *sizes, blocks_per_state=blocks_per_state[0])
+        num_blocks += NUM_STATES * blocks_per_state[1]
+        self.draft = FakeDraftModel(num_blocks, *sizes, blocks_per_state=blocks_per_state[1])
         self.costs = {self.served: (1, 0.03), self.draft: (0.1, 0.01)}
         self.steps = {self.served: [], self.draft: []}
         self.before_step = lambda model, step: None
@@ -226,6 +274,7 @@ async def open_fake_runtime(
             buffers=buffer_bytes,
             num_blocks=model.num_blocks,
             block_bytes=model.block_bytes,
+            blocks_per_state=model.blocks_per_state,
         ),
         settings=RuntimeSettings(**settings),
         storage=storage,

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 import trio
 
 from triolet._errors import InvalidRequestError, StartupError
-from triolet._protocol import BLOCK_TOKENS, Model
+from triolet._protocol import Model
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
 from triolet._system._cgroups import free_bytes, usable_cores
 from triolet._system._memory import resident_bytes, trim_heap
@@ -108,6 +108,7 @@ def _load(
     # Imported here, so that `import triolet` is quick and these count against the budget.
     from triolet.model._drafting._loading import open_draft_checkpoint
     from triolet.model._drafting._model import DraftedModel
+    from triolet.model._drafting._states import count_state_blocks
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
@@ -154,6 +155,7 @@ def _load(
     trim_heap()
     host_weights = sum(each.weight_bytes for each in models) if model.pool_on_host else 0
     not_yet_resident = sum(each.transient_bytes for each in models) + storage.staging_bytes
+    not_yet_resident += sum(count_state_blocks(each) * each.block_bytes for each in models[1:])
     division = _division.divide(
         budget,
         # The rest of an embedding program may have shrunk meanwhile.
@@ -162,16 +164,17 @@ def _load(
         device_blocks=None if model.pool_on_host else model.max_blocks,
         max_context=max_context,
         max_requests=settings.max_running + settings.max_waiting,
+        blocks_per_state=model.blocks_per_state,
     )
-    for each in models:
-        each.allocate(division.num_blocks)
+    model.allocate(division.num_blocks)
     logger.info("loaded %s: %s", name, model.description)
     served: Model = model
     if draft:
+        models[1].allocate(division.num_blocks + count_state_blocks(models[1]))
         served = DraftedModel(model, models[1], draft.limits)
         logger.info("loaded the draft model %s: %s", settings.draft_model, models[1].description)
     logger.info("%s", division.describe(host_weights))
-    if (pool_tokens := division.num_blocks * BLOCK_TOKENS) < max_context:
+    if (pool_tokens := division.pool_tokens) < max_context:
         logger.warning(
             "the budget limits the context to %d of the model's %d tokens", pool_tokens, max_context
         )

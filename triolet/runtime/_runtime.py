@@ -23,14 +23,13 @@ from triolet._errors import (
     TrioletError,
 )
 from triolet._nurseries import unwrap_lone_exception
-from triolet._protocol import BLOCK_TOKENS, Message, Model, Tokenizer
+from triolet._protocol import Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet._system._memory import resident_bytes
 from triolet.runtime._budget._buffers import Account, Buffers, Reservation
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._budget._workspace import Workspace
-from triolet.runtime._cache._pool import BlockPool
-from triolet.runtime._cache._trie import PrefixCache
+from triolet.runtime._cache._snapshots import make_cache
 from triolet.runtime._cache.tiers._tiers import Storage, Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._scheduler import Scheduler
@@ -87,8 +86,8 @@ class Runtime:
         storage: Storage | None = None,
     ) -> None:
         cache_size = settings.cache_size
-        self._cache = PrefixCache(
-            BlockPool(model.num_blocks),
+        self._cache = make_cache(
+            model,
             max_idle=model.num_blocks if cache_size is None else cache_size // division.block_bytes,
             ttl=settings.cache_ttl,
         )
@@ -97,13 +96,14 @@ class Runtime:
             self._cache,
             max_running=settings.max_running,
             speculate=not settings.no_speculate,
+            end_tokens=tokenizer.end_tokens,
         )
         self._engine = Engine(scheduler, worker)
         self._tokenizer = tokenizer
         self._workspace = Workspace(division.workspace)
         self._grammars = Grammars(tokenizer, self._workspace)
         self._prompts = PromptReader(
-            tokenizer, defaults, max_context, model.num_blocks * BLOCK_TOKENS, self._workspace
+            tokenizer, defaults, max_context, division.pool_tokens, self._workspace
         )
         self._settings = settings
         self._division = division

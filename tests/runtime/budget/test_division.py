@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from triolet import StartupError
 from triolet._units import MIB
 from triolet.runtime._budget._division import NODE_BYTES, divide, workspace_bytes
 from triolet.runtime._budget._workspace import FIRST_BYTES, Workspace
@@ -25,3 +27,18 @@ def test_the_parts_never_add_up_to_more_than_the_budget(budget, block_bytes, max
 
 def test_even_the_smallest_context_leaves_room_to_compile_a_grammar():
     assert Workspace(workspace_bytes(2)).most >= FIRST_BYTES + COMPILER_BYTES
+
+
+def divide_for_a_hybrid(budget, device_blocks=None):
+    sizes = {"resident": 0, "block_bytes": MIB, "max_context": 1024, "max_requests": 1}
+    return divide(budget, device_blocks=device_blocks, blocks_per_state=100, **sizes)
+
+
+def test_the_pool_must_hold_a_state_and_some_tokens():
+    with pytest.raises(StartupError, match="at least 181 MiB"):
+        divide_for_a_hybrid(180 * MIB)
+    with pytest.raises(StartupError, match=r"recurrent state need 116 MiB.*--gpu-memory-budget"):
+        divide_for_a_hybrid(999 * MIB, device_blocks=115)
+    parts = divide_for_a_hybrid(181 * MIB)
+    assert parts.pool_tokens == 256
+    assert "1,856 tokens, less 1,600 for each reply's state" in parts.describe(0)

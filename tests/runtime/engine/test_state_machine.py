@@ -10,15 +10,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.fakes import FakeModel, FakePair, expected_tokens
 from triolet._protocol import BLOCK_TOKENS, Sampling, Step
-from triolet.runtime._cache._lease import Lease
-from triolet.runtime._cache._pool import BlockPool
-from triolet.runtime._cache._trie import PrefixCache
+from triolet.runtime._cache._snapshots import make_cache
+from triolet.runtime._cache._state_lease import make_lease
 from triolet.runtime._engine._scheduler import Scheduler
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._engine._states import Event, State
 
 TTL = 10
-STEMS = [b"abcdefg" * 12, b"abcdefg" * 3 + b"x" * 63, b"y" * 84]
+STEMS = [b"abcdefg" * 12, b"abcdefg" * 3 + b"x" * 63, b"y" * 84, b"y" * 34 + b"." + b"z" * 49]
+END_OF_TURN = frozenset(b".")
 index = st.integers(0, 7)
 
 
@@ -35,8 +35,11 @@ class TierRead:
     def move_on(self, model, count):
         """Start, copy *count* blocks in, or publish them. Return False when all are read."""
         lease, tokens = self.sequence.lease, self.sequence.tokens
+        depth = (len(tokens) - 1) // BLOCK_TOKENS
         if self.unread is None:
-            if self.sequence.is_seated:
+            if self.sequence.is_seated and model.blocks_per_state:
+                self.unread, _ = lease.claim_snapshot(tokens, depth)
+            elif self.sequence.is_seated:
                 self.unread, _ = lease.claim(tokens)
         elif self.copied is not None:
             if not lease.publish_filled(self.copied, tokens):
@@ -44,30 +47,52 @@ class TierRead:
             self.copied = None
         elif self.unread.indices:
             self.copied, self.unread = self.unread.split(count)
+            stored = [tokens[at * BLOCK_TOKENS :][:BLOCK_TOKENS] for at in range(depth)]
+            stored += getattr(model, "served", model).state_after(tokens[: depth * BLOCK_TOKENS])
             for number, block in lease.blocks_to_fill(self.copied).items():
-                model.write_block(block, tokens[number * BLOCK_TOKENS :][:BLOCK_TOKENS])
+                model.write_block(block, stored[number])
         else:
             return False
         return True
 
 
+class FullGrammar:
+    """It has run out of states, and so refuses the next token that is drawn."""
+
+    def accept(self, token):
+        return False
+
+
 class Machine(RuleBasedStateMachine):
+    blocks_per_state = 0
+
     @initialize(
         num_blocks=st.integers(7, 16),
-        max_idle=st.sampled_from([0, 2, 99]),
+        num_states=st.sampled_from([1, 2, 4, 9]),
+        max_idle=st.sampled_from([0, 2, 7, 99]),
         max_running=st.integers(1, 6),
         step_tokens=st.sampled_from([5, 16, 64]),
         step_draws=st.sampled_from([2, 12]),
-        speculate=st.sampled_from([None, "by lookup", "with a model", "with a model"]),
+        speculate=st.sampled_from([None, "by lookup", "with a model", "with a hybrid"]),
     )
-    def start(self, num_blocks, max_idle, max_running, step_tokens, step_draws, speculate):
-        sizes = num_blocks, step_tokens, step_draws
-        self.pair = FakePair(*sizes, max_context=90) if speculate == "with a model" else None
-        self.model = self.pair or FakeModel(*sizes)
-        self.pool = BlockPool(num_blocks)
-        self.cache = PrefixCache(self.pool, max_idle=max_idle, ttl=TTL)
+    def start(
+        self, num_blocks, num_states, max_idle, max_running, step_tokens, step_draws, speculate
+    ):
+        sizes = num_blocks + num_states * self.blocks_per_state, step_tokens, step_draws
+        self.pair = None
+        if speculate in ("with a model", "with a hybrid"):
+            states = self.blocks_per_state, 2 * (speculate == "with a hybrid")
+            self.pair = FakePair(*sizes, max_context=90, blocks_per_state=states)
+        self.served = self.pair.served if self.pair else FakeModel(*sizes, self.blocks_per_state)
+        self.model = self.pair or self.served
+        self.cache = make_cache(self.model, max_idle=max_idle, ttl=TTL)
+        self.pool = self.cache.pool
         self.scheduler = Scheduler(
-            self.model, self.cache, max_running=max_running, speculate=bool(speculate)
+            self.model,
+            self.cache,
+            max_running=max_running,
+            speculate=bool(speculate),
+            end_tokens=END_OF_TURN,
         )
         self.max_idle, self.max_running = max_idle, max_running
         self.open, self.plan, self.now = {}, None, 0.0
@@ -90,7 +115,7 @@ class Machine(RuleBasedStateMachine):
             max_length=length + max_tokens,
             end_tokens=frozenset(),
             sampling=Sampling(seed=seed),
-            lease=Lease(self.cache, salt, lambda: self.now),
+            lease=make_lease(self.cache, salt, lambda: self.now),
         )
         self.open[sequence] = ExitStack()
         self.open[sequence].enter_context(sequence.lease)
@@ -127,7 +152,7 @@ class Machine(RuleBasedStateMachine):
         sequence = pick(self.reads, which)
         if self.reads[sequence].unread is None:
             self.reads[sequence].move_on(self.model, 1)
-        stem, salt = sequence.tokens, sequence.lease._namespace
+        stem, salt = sequence.tokens, sequence.lease.namespace
         self.arrive(stem, min(length, len(stem)), 1, salt, 0, owner=3, restores=False)
         self.run(8)
         if is_preempted:
@@ -168,6 +193,16 @@ class Machine(RuleBasedStateMachine):
             each.state is not State.FAILED for each in plan.sequences
         )
         self.release_leavers()
+
+    @precondition(lambda self: self.open and self.plan is None)
+    @rule(which=index)
+    def refuse_a_token(self, which):
+        sequence = pick(self.open, which)
+        sequence.grammar = FullGrammar()
+        self.run(1)
+        sequence.grammar = None
+        if sequence.state is State.STUCK:
+            sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
 
     @precondition(lambda self: self.pair and self.plan is None)
     @rule(which=index, after=st.integers(0, 2), fails=st.booleans())
@@ -227,11 +262,16 @@ class Machine(RuleBasedStateMachine):
                 self.open.pop(sequence).close()
         self.model.trim(self.pool.mark_trimmed(self.pool.total))  # Poisons what is free.
 
+    def cached_blocks(self):
+        return [node.block for node in self.cache._idle]
+
+    def leased_blocks(self):
+        return list({block for sequence in self.open for block in sequence.lease.blocks})
+
     @invariant()
     def every_block_is_in_one_state(self):
         free = [*self.pool._resident, *self.pool._trimmed]
-        cached = [node.block for node in self.cache._idle]
-        leased = {block for sequence in self.open for block in sequence.lease.blocks}
+        cached, leased = self.cached_blocks(), self.leased_blocks()
         assert sorted([*free, *cached, *leased]) == list(range(self.pool.total))
         counts = self.cache.statistics()
         assert (counts.free, counts.cached, counts.leased) == (len(free), len(cached), len(leased))
@@ -247,9 +287,8 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_published_block_holds_its_own_tokens(self):
-        model = self.pair.served if self.pair else self.model
         for node in self.cache.nodes():
-            assert model.blocks[node.block].tobytes() == node.key[1]
+            assert self.served.blocks[node.block].tobytes() == node.key[1]
 
     @invariant()
     def the_draft_model_reads_only_what_it_has_computed(self):
@@ -286,5 +325,62 @@ class Machine(RuleBasedStateMachine):
         assert self.pool.num_free == self.pool.total
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=200, stateful_step_count=50)
+class HybridMachine(Machine):
+    blocks_per_state = 3
+
+    def held_snapshots(self):
+        leases = [sequence.lease for sequence in self.open]
+        held = [each for lease in leases for each in [*lease._held, lease._provisional] if each]
+        return Counter(held), Counter(lease._source for lease in leases)
+
+    def cached_blocks(self):
+        snapshots = [block for each in self.cache._idle_snapshots for block in each.blocks]
+        return super().cached_blocks() + snapshots
+
+    def leased_blocks(self):
+        states = [block for sequence in self.open for block in sequence.lease.state]
+        snapshots = [block for each in self.held_snapshots()[0] for block in each.blocks]
+        return super().leased_blocks() + states + snapshots
+
+    @invariant()
+    def snapshots_count_their_holders_and_have_the_state_of_their_prefix(self):
+        holders, readers = self.held_snapshots()
+        for snapshot in {*holders, *self.cache._snapshots.values(), *self.cache._spare}:
+            if snapshot.blocks:
+                assert self.served.holds_state(snapshot.blocks, prefix_of(snapshot.node))
+                assert (snapshot.holders, snapshot.readers) == (
+                    holders[snapshot],
+                    readers[snapshot],
+                )
+                assert (snapshot in self.cache._idle_snapshots) == (not snapshot.holders)
+                assert (snapshot in self.cache._spare) == (
+                    snapshot.holders and not snapshot.readers
+                )
+
+    @invariant()
+    def every_cached_block_has_a_snapshot_at_or_below_it(self):
+        useful = set()
+        for node in self.cache._snapshots:
+            while not isinstance(node, bytes):
+                useful.add(node)
+                node, _ = node.key
+        assert self.cache._idle.keys() <= useful <= set(self.cache.nodes())
+        assert self.cache._num_children == Counter(parent for parent, _ in self.cache._nodes)
+
+    @invariant()
+    def a_step_writes_only_to_the_states_of_its_own_replies(self):
+        if self.plan is not None:
+            for sequence, span in zip(self.plan.sequences, self.plan.step.spans, strict=True):
+                assert span.state.target == sequence.lease.state
+                assert len(span.state.source) == len(span.state.target) == self.blocks_per_state
+
+
+def prefix_of(node):
+    parent, tokens = node.key
+    return (array("i") if isinstance(parent, bytes) else prefix_of(parent)) + array("i", tokens)
+
+
+TestMachine, TestHybridMachine = Machine.TestCase, HybridMachine.TestCase
+TestMachine.settings = TestHybridMachine.settings = settings(
+    max_examples=200, stateful_step_count=50
+)

@@ -10,9 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from triolet._protocol import BLOCK_TOKENS, Model, Sampling, ScoreRequest, Span, SpanResult, Step
+from triolet._protocol import (
+    BLOCK_TOKENS,
+    Ids,
+    Model,
+    Sampling,
+    ScoreRequest,
+    Span,
+    SpanResult,
+    Step,
+)
 from triolet.model._drafting._policy import Draft, DraftPolicy
 from triolet.model._drafting._progress import DraftProgress
+from triolet.model._drafting._states import MAX_REPLIES, DraftStates, count_state_blocks
 
 _logger = logging.getLogger("triolet")
 
@@ -52,7 +62,7 @@ class DraftedModel:
         limits: DraftLimits,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        assert draft_model.num_blocks == served.num_blocks
+        assert draft_model.num_blocks == served.num_blocks + count_state_blocks(draft_model)
         self.num_blocks, self.block_bytes = served.num_blocks, served.block_bytes
         self.max_step_tokens, self.max_step_draws = served.max_step_tokens, served.max_step_draws
         self.blocks_per_state = served.blocks_per_state
@@ -62,6 +72,11 @@ class DraftedModel:
         self._limits = limits
         self._clock = clock
         self._progress = DraftProgress(served.num_blocks)
+        self._states = None
+        if draft_model.blocks_per_state:
+            self._states = DraftStates(
+                served.num_blocks, draft_model.blocks_per_state, self._progress
+            )
         self._policy = DraftPolicy()
         self._has_warned = False
 
@@ -73,7 +88,7 @@ class DraftedModel:
             if (asked := span.drafting) and room > 0:
                 most = min(asked.max_tokens, room)
                 drafts[self._policy.new_draft(most, asked.hit_rate, span.sampling)] = index
-        if not drafts:
+        if not drafts or (self._states and len(drafts) > MAX_REPLIES):
             return self._served.run(step)
         self._fill(step, drafts)
         return self._check(step, drafts)
@@ -81,6 +96,8 @@ class DraftedModel:
     def trim(self, blocks: Sequence[int]) -> None:
         self._served.trim(blocks)
         self._draft_model.trim(blocks)
+        if self._states:
+            self._draft_model.trim(self._states.release(blocks))
 
     def read_block(self, block: int, into: memoryview) -> None:
         self._served.read_block(block, into)
@@ -119,19 +136,17 @@ class DraftedModel:
 
     def _first_spans(self, wanted: Mapping[Draft, Span]) -> dict[Draft, Span]:
         """Share one step among the replies, nearest first. Those that it reaches get a guess."""
-        starts = {
-            draft: min(self._progress.first_missing(span.blocks), span.start)
-            for draft, span in wanted.items()
-        }
+        starts = {draft: self._find_start(span) for draft, span in wanted.items()}
         room = min(CATCH_UP_ROWS, self._draft_model.max_step_tokens)
-        spans, first_blocks = {}, set()
+        spans: dict[Draft, Span] = {}
         for draft in sorted(wanted, key=lambda draft: wanted[draft].start - starts[draft]):
             span, start = wanted[draft], starts[draft]
-            tokens, block = span.tokens[: start + room], span.blocks[start // BLOCK_TOKENS]
-            # Replies that start in the same block share it, and only one of them may write to it.
-            if not room or block in first_blocks or max(tokens[start:]) >= self._limits.vocab_size:
+            end = self._states.find_end(span, start, room) if self._states else start + room
+            tokens = span.tokens[:end]
+            if end == start or max(tokens[start:]) >= self._limits.vocab_size:
                 continue
-            first_blocks.add(block)
+            if any(_would_collide(span.blocks, start, other) for other in spans.values()):
+                continue
             room -= len(tokens) - start
             spans[draft] = Span(
                 tokens=tokens,
@@ -144,11 +159,18 @@ class DraftedModel:
             )
         return spans
 
+    def _find_start(self, span: Span) -> int:
+        """Return the position from which the draft model must compute, to reach the span's end."""
+        num_known = min(self._progress.first_missing(span.blocks), span.start)
+        return self._states.find_start(span.tokens, num_known) if self._states else num_known
+
     def _guess(self, step: Step, spans: Mapping[int, Span]) -> Sequence[SpanResult]:
         """Run one step of the draft model, with these spans in the places of those of *step*.
 
         The other places are filled with empty spans, so that the two steps can share their flags.
         """
+        if self._states:
+            spans = self._states.assign(spans)
         own = Step(tuple(spans.get(i, _EMPTY_SPAN) for i in range(len(step.spans))), step.left)
         for span in spans.values():  # If it is cut short, it may leave anything there.
             self._progress.forget(span.blocks, span.start, len(span.tokens))
@@ -165,6 +187,9 @@ class DraftedModel:
         for index, span in spans.items():
             if not step.left[index]:
                 self._progress.record(span.blocks, span.start, len(span.tokens))
+                if self._states and results[index].error is None:
+                    is_guess = len(span.tokens) > len(step.spans[index].tokens)
+                    self._states.record(span, is_guess=is_guess)
         # A reply has two rows after a draft that was all right. With more, it is catching up.
         if not any(step.left) and (num_rows := _count_rows(own)) <= 2 * len(spans):
             self._policy.guessing.observe(num_rows, seconds)
@@ -197,6 +222,12 @@ class DraftedModel:
 
 def _count_rows(step: Step) -> int:
     return sum(len(span.tokens) - span.start for span in step.spans)
+
+
+def _would_collide(blocks: Ids, start: int, other: Span) -> bool:
+    """Whether a span from *start* and the other would share a block that one of them writes."""
+    index = min(start, other.start) // BLOCK_TOKENS
+    return blocks[index] == other.blocks[index]
 
 
 def _followed_by(span: Span, token: int) -> Span:

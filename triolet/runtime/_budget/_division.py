@@ -52,15 +52,24 @@ class BudgetDivision:
     buffers: int
     num_blocks: int
     block_bytes: int
+    blocks_per_state: int = 0
+
+    @property
+    def pool_tokens(self) -> int:
+        """The most tokens that the pool can hold for one reply."""
+        return (self.num_blocks - self.blocks_per_state) * BLOCK_TOKENS
 
     def describe(self, weight_bytes: int) -> str:
+        room = f"{self.num_blocks * BLOCK_TOKENS:,} tokens"
+        if self.blocks_per_state:
+            state_tokens = self.blocks_per_state * BLOCK_TOKENS
+            room += f", less {state_tokens:,} for each reply's state and each snapshot"
         return (
             f"memory budget {format_size(self.budget)}: weights {format_size(weight_bytes)}, "
             f"code and scratch {format_size(max(0, self.resident - weight_bytes))}, "
             f"request buffers {format_size(self.buffers)}, "
             f"workspace {format_size(self.workspace)}, headroom {format_size(self.headroom)}, "
-            f"KV pool {format_size(self.num_blocks * self.block_bytes)} "
-            f"({self.num_blocks * BLOCK_TOKENS:,} tokens)"
+            f"KV pool {format_size(self.num_blocks * self.block_bytes)} ({room})"
         )
 
 
@@ -72,6 +81,7 @@ def divide(
     device_blocks: int | None,
     max_context: int,
     max_requests: int,
+    blocks_per_state: int = 0,
 ) -> BudgetDivision:
     """Give buffers what a full queue needs, up to a third of what is spare, and the pool the rest.
 
@@ -79,7 +89,14 @@ def divide(
         device_blocks: How many blocks fit on the device, if the pool is not in host memory.
     """
     block_cost = NODE_BYTES + (block_bytes if device_blocks is None else 0)
-    needed = least_budget(resident, max_context) + MIN_BLOCKS * block_cost
+    min_blocks = MIN_BLOCKS + blocks_per_state
+    if blocks_per_state and device_blocks is not None and device_blocks < min_blocks:
+        raise StartupError(
+            f"the device has room for {format_size(device_blocks * block_bytes)} of blocks, but "
+            f"a reply and its recurrent state need {format_size(min_blocks * block_bytes)}; raise "
+            "--gpu-memory-budget (gpu_memory_budget= in Python), or choose a smaller model"
+        )
+    needed = least_budget(resident, max_context) + min_blocks * block_cost
     if budget < needed:
         raise too_small(budget, needed)
     wanted = 64 * MIB + max_requests * (2 * REQUEST_BYTES + TOKEN_BYTES * max_context)
@@ -94,4 +111,5 @@ def divide(
         buffers=buffers,
         num_blocks=num_blocks if device_blocks is None else min(num_blocks, device_blocks),
         block_bytes=block_bytes,
+        blocks_per_state=blocks_per_state,
     )

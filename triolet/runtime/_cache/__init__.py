@@ -1,1 +1,1 @@
-"""Who holds each block: the pool, the prefix cache, leases, and the tiers below memory."""
+"""Who holds each block: the pool, the prefix cache, snapshots, leases, and the lower tiers."""

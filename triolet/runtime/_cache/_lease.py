@@ -8,7 +8,7 @@ from typing import Self
 
 import attrs
 
-from triolet._protocol import BLOCK_TOKENS, Ids
+from triolet._protocol import BLOCK_TOKENS, Ids, StateBlocks
 from triolet.runtime._cache._trie import Node, Parent, PrefixCache, chain, digest_of
 
 
@@ -22,12 +22,13 @@ class Claim:
 
     indices: range
     times_emptied: int
+    state_index: int | None = None  # If it has one, the indices from there on are a state's blocks.
 
     def split(self, count: int) -> tuple[Claim, Claim]:
         """Return a claim on the first *count* blocks, and one on the rest."""
         return (
-            Claim(self.indices[:count], self.times_emptied),
-            Claim(self.indices[count:], self.times_emptied),
+            attrs.evolve(self, indices=self.indices[:count]),
+            attrs.evolve(self, indices=self.indices[count:]),
         )
 
 
@@ -35,12 +36,13 @@ class Lease:
     """Lists a reply's blocks: first those that it shares through the cache, and then its own.
 
     It is a context manager. It can take blocks only inside its ``with``, whose end returns them.
+    A `StateLease` adds the state of a model with recurrent layers.
     """
 
     def __init__(self, cache: PrefixCache, namespace: bytes, clock: Callable[[], float]) -> None:
         self.blocks = array("i")
         self._cache = cache
-        self._namespace = namespace
+        self.namespace = namespace
         self._clock = clock
         self._shared: list[Node] = []
         self._times_emptied = 0
@@ -58,13 +60,18 @@ class Lease:
     def shared(self) -> Sequence[Node]:
         return self._shared
 
+    @property
+    def can_snapshot(self) -> bool:
+        """Whether it has a state, and the cache has room for a snapshot of it."""
+        return False
+
     def adopt(self, tokens: Ids) -> int:
         """Take up the cached blocks that continue *tokens*, and return how many tokens are shared.
 
         One token is always left to compute, since a draw needs its logits.
         """
         assert self._is_open
-        while len(self._shared) < _num_reusable(tokens):
+        while len(self._shared) < num_reusable(tokens):
             node = self._cache.hold(*self._next_key(tokens))
             if node is None:
                 break
@@ -80,6 +87,10 @@ class Lease:
         for _ in range(num_missing):
             self.blocks.append(self._cache.allocate())
         return True
+
+    def begin_span(self, *, is_at_fork: bool) -> StateBlocks | None:
+        """Say where the reply's next span finds and leaves its state, if it has one."""
+        return None
 
     def publish(self, tokens: Ids, num_computed: int) -> None:
         """Put the full blocks among the first *num_computed* positions into the cache."""
@@ -99,9 +110,9 @@ class Lease:
     def claim(self, tokens: Ids) -> tuple[Claim, Iterator[bytes]]:
         """Adopt what the cache has of *tokens*, and claim the rest. Also return their digests."""
         self.adopt(tokens)
-        indices = range(len(self._shared), _num_reusable(tokens))
+        indices = range(len(self._shared), num_reusable(tokens))
         digest = digest_of(self._next_key(tokens)[0])
-        digests = (digest := chain(digest, _block_key(tokens, index)) for index in indices)
+        digests = (digest := chain(digest, block_key(tokens, index)) for index in indices)
         return Claim(indices, self._times_emptied), digests
 
     def blocks_to_fill(self, claim: Claim) -> dict[int, int]:
@@ -124,8 +135,8 @@ class Lease:
         )
 
     def _next_key(self, tokens: Ids) -> tuple[Parent, bytes]:
-        parent = self._shared[-1] if self._shared else self._namespace
-        return parent, _block_key(tokens, len(self._shared))
+        parent = self._shared[-1] if self._shared else self.namespace
+        return parent, block_key(tokens, len(self._shared))
 
     def _share(self, node: Node) -> None:
         index = len(self._shared)
@@ -137,9 +148,9 @@ class Lease:
             self.blocks[index] = node.block
 
 
-def _num_reusable(tokens: Ids) -> int:
+def num_reusable(tokens: Ids) -> int:
     return (len(tokens) - 1) // BLOCK_TOKENS
 
 
-def _block_key(tokens: Ids, index: int) -> bytes:
+def block_key(tokens: Ids, index: int) -> bytes:
     return tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()

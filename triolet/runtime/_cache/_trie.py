@@ -70,8 +70,13 @@ class PrefixCache:
         self._idle: OrderedDict[Node, float] = OrderedDict()  # To when each expires.
 
     @property
+    def num_idle(self) -> int:
+        """How many blocks it keeps that no lease holds."""
+        return len(self._idle)
+
+    @property
     def num_available(self) -> int:
-        return self.pool.num_free + len(self._idle)
+        return self.pool.num_free + self.num_idle
 
     @property
     def next_expiry(self) -> float:
@@ -99,8 +104,7 @@ class PrefixCache:
             depth = 0 if isinstance(parent, bytes) else parent.depth + 1
             node = Node((parent, tokens), block, chain(digest_of(parent), tokens), depth)
             if isinstance(parent, bytes) or self._is_listed(parent):
-                self._nodes[node.key] = node
-                self._note_use(node, is_new=True)
+                self._list(node)
         return node
 
     def release(self, node: Node, now: float) -> None:
@@ -117,13 +121,10 @@ class PrefixCache:
 
     def shrink(self) -> bool:
         """Evict what is over the ceiling and awaits no write. Return whether there was any."""
-        num_before = len(self._idle)
-        while len(self._idle) > self._max_idle:
-            oldest = next(iter(self._idle))
-            if any(oldest in each.nodes and not each.is_stalled for each in self.backlogs):
-                break
+        num_before = self.num_idle
+        while self.num_idle > self._max_idle and not self._must_wait_to_evict():
             self._evict()
-        return len(self._idle) < num_before
+        return self.num_idle < num_before
 
     def expire(self, now: float) -> None:
         while self.next_expiry <= now:
@@ -131,8 +132,8 @@ class PrefixCache:
 
     def clear(self) -> int:
         """Forget every prefix. Blocks in use are freed when their last holder lets go."""
-        num_freed = len(self._idle)
-        while self._idle:
+        num_freed = self.num_idle
+        while self.num_idle:
             self._evict()
         self._nodes.clear()
         for backlog in self.backlogs:
@@ -140,7 +141,7 @@ class PrefixCache:
         return num_freed
 
     def statistics(self) -> BlockStatistics:
-        total, free, cached = self.pool.total, self.pool.num_free, len(self._idle)
+        total, free, cached = self.pool.total, self.pool.num_free, self.num_idle
         cached = min(cached, self._max_idle)
         return BlockStatistics(total=total, free=free, leased=total - free - cached, cached=cached)
 
@@ -152,11 +153,28 @@ class PrefixCache:
             backlog.nodes.setdefault(node, is_new)
             backlog.on_use()
 
-    def _evict(self) -> None:
-        node, _ = self._idle.popitem(last=False)
+    def _list(self, node: Node) -> None:
+        self._nodes[node.key] = node
+        self._note_use(node, is_new=True)
+
+    def _unlist(self, node: Node) -> None:
         del self._nodes[node.key]
+        self._cancel_writes(node)
+
+    def _cancel_writes(self, node: Node) -> None:
         for backlog in self.backlogs:
             backlog.nodes.pop(node, None)
+
+    def _awaits_write(self, node: Node) -> bool:
+        return any(node in each.nodes and not each.is_stalled for each in self.backlogs)
+
+    def _must_wait_to_evict(self) -> bool:
+        """Whether a tier has yet to hear of what `_evict` would free."""
+        return self._awaits_write(next(iter(self._idle)))
+
+    def _evict(self) -> None:
+        node, _ = self._idle.popitem(last=False)
+        self._unlist(node)
         self.pool.give(node.block)
 
 

@@ -9,23 +9,29 @@
    several replies has a second seat only while no other request waits for its first.
 3. Every decoding sequence gets one token. Prompts share what time is left, and if the step is
    still small, drafts fill it.
+
+A hybrid's state can't be rewound. So a sequence whose state is spoiled, or has run ahead of its
+tokens, is preempted too, and goes on from its deepest snapshot.
 """
 
 from __future__ import annotations
 
 import collections.abc
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 
 import attrs
 
 from triolet._protocol import MAX_DRAFT_ROWS, Grammar, Model, Span, SpanResult, Step
+from triolet.runtime._cache._state_lease import StateLease
 from triolet.runtime._cache._trie import PrefixCache
+from triolet.runtime._engine._forks import align_chunk, find_leader, mark_forks, tokens_to_fork
 from triolet.runtime._engine._pacer import Pacer
 from triolet.runtime._engine._sequence import Sequence
-from triolet.runtime._engine._spans import decoding_spans, first_draw, make_span
-from triolet.runtime._engine._states import Event, State
+from triolet.runtime._engine._spans import decoding_spans, make_span, state_position
+from triolet.runtime._engine._states import FINAL, Event, State
 from triolet.runtime._observe._statistics import TokenStatistics
 
 
@@ -49,9 +55,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, model: Model, cache: PrefixCache, *, max_running: int, speculate: bool
+        self,
+        model: Model,
+        cache: PrefixCache,
+        *,
+        max_running: int,
+        speculate: bool,
+        end_tokens: frozenset[int],
     ) -> None:
         self.cache = cache
+        self._end_tokens = end_tokens
         self._max_running = max_running
         self._max_tokens = model.max_step_tokens
         self._max_draws = model.max_step_draws
@@ -61,7 +74,8 @@ class Scheduler:
         self._has_draft_model = model.has_draft_model
         self._pacer = Pacer(model.attention_break_even)
         self._sequences: dict[Sequence, None] = {}  # Oldest first.
-        self._suspects: set[Sequence] = set()  # Those of a failed step, not yet tried alone.
+        # Those of a failed step, which run alone until they are past the start of their spans.
+        self._suspects: dict[Sequence, int] = {}
         self._num_steps = 0
         self._counts = dict.fromkeys(attrs.fields_dict(TokenStatistics), 0)
 
@@ -73,7 +87,7 @@ class Scheduler:
             yield
         finally:
             del self._sequences[sequence]
-            self._suspects.discard(sequence)
+            self._suspects.pop(sequence, None)
 
     def plan(self, now: float) -> Plan | None:
         self.cache.expire(now)
@@ -82,7 +96,6 @@ class Scheduler:
         if not running:
             return None
         if suspect := next((each for each in running if each in self._suspects), None):
-            self._suspects.remove(suspect)
             running = [suspect]
         self._num_steps += 1
         return self._share_step(running)
@@ -91,19 +104,30 @@ class Scheduler:
         self, plan: Plan, results: collections.abc.Sequence[SpanResult], seconds: float
     ) -> None:
         for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
-            if (
-                sequence.state is not State.LEFT
-            ):  # Or the model may have skipped some of its layers.
+            has_left = sequence.state is State.LEFT  # Then the model may have skipped some layers.
+            if not has_left:
                 self._advance(sequence, span, result)
+            if sequence.num_computed > self._suspects.get(sequence, math.inf):
+                del self._suspects[sequence]
+            if isinstance(sequence.lease, StateLease):
+                is_exact = not has_left and state_position(span, result) == sequence.num_computed
+                if is_exact:
+                    sequence.lease.end_span(sequence.num_computed)
+                # One that has ended lets go at once, so that the next plan finds its last snapshot.
+                if not is_exact or sequence.state in FINAL:
+                    self._preempt(sequence)
         if plan.is_full and not any(plan.step.left):
             self._pacer.observe(sum(map(self._work, plan.step.spans)), seconds)
 
     def fail(self, plan: Plan, cause: str) -> None:
         """Take note of a step that raised. If it had several spans, each is next tried alone."""
-        if len(plan.sequences) > 1:
-            self._suspects.update(plan.sequences)
-        else:
+        if len(plan.sequences) == 1:
             self.commit(attrs.evolve(plan, is_full=False), [SpanResult(error=cause)], 0)
+            return
+        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
+            self._suspects[sequence] = span.start
+            if span.state is not None:
+                self._preempt(sequence)
 
     def token_statistics(self) -> TokenStatistics:
         return TokenStatistics(**self._counts)
@@ -131,25 +155,41 @@ class Scheduler:
                     seated.remove(extra := next(s for s in reversed(seated) if s.owner == owner))
                     extra.lifecycle.process(Event.LOSE_SEAT)
                     seats[owner] -= 1
-                if not self._seat(sequence, now):
+                if not self._seat(sequence, seated, now):
                     return seated  # Letting smaller ones pass could starve it.
                 seated.append(sequence)
                 seats[sequence.owner] += 1
         return seated
 
-    def _seat(self, sequence: Sequence, now: float) -> bool:
+    def _seat(self, sequence: Sequence, seated: list[Sequence], now: float) -> bool:
         num_shared = sequence.adopt_prefix()
-        while not sequence.lease.grow(len(sequence.tokens)):
+        while not self._grow_newcomer(sequence, is_alone=not seated):
             victim = self._unseated_holder(besides=sequence)
             self._preempt(victim or sequence)
             if victim is None:
                 return False
         sequence.lifecycle.process(Event.GET_SEAT)
         self._skip_to(sequence, num_shared)
+        mark_forks(sequence, seated, self._end_tokens)
         if sequence.first_seated_at is None:
             sequence.first_seated_at = now
             self._counts["prompt"] += sequence.num_prompt_tokens
         return True
+
+    def _grow_newcomer(self, sequence: Sequence, *, is_alone: bool) -> bool:
+        """Make room for all its tokens, and return whether that worked.
+
+        On a hybrid it also waits for room for one snapshot, or a long queue would keep the pool so
+        full of states that every request computed the same system prompt. It does without one if
+        there is nobody to wait for, or if that room would be taken from another reply.
+        """
+        lease, num_tokens = sequence.lease, len(sequence.tokens)
+        if isinstance(lease, StateLease) and self._unseated_holder(besides=sequence) is None:
+            if is_alone and not lease.grow(num_tokens):
+                lease.use_up_snapshot()
+            elif not is_alone and lease.would_crowd_out_snapshots(num_tokens):
+                return False
+        return lease.grow(num_tokens)
 
     def _unseated_holder(self, *, besides: Sequence) -> Sequence | None:
         holders = [
@@ -185,19 +225,21 @@ class Scheduler:
 
         work = self._pacer.prefill_allowance(sum(map(self._work, spans.values())))
         num_tokens = self._max_tokens - len(decoding)
-        if self._num_steps % 2:  # By turns, so that a long prompt neither blocks nor starves.
-            prefilling.sort(key=lambda sequence: sequence.num_missing)
+        by_turns = prefilling  # So that a long prompt neither blocks nor starves.
+        if self._num_steps % 2:
+            by_turns = sorted(prefilling, key=lambda sequence: sequence.num_missing)
         num_draws = self._max_draws - len(decoding)
         is_full = False
-        for sequence in prefilling:
+        for turn in by_turns:
             if not num_draws:
                 break
-            # Another sequence with the same prefix may have got ahead.
-            self._skip_to(sequence, sequence.adopt_prefix())
+            if (sequence := self._use_turn(turn, prefilling, spans)) is None:
+                continue
             fitting = max(1, self._pacer.tokens_within(sequence.num_computed, work))
-            size = min(sequence.num_missing, fitting, num_tokens)
-            is_full = size < sequence.num_missing
-            end = min(sequence.num_computed + size, first_draw(sequence) + num_draws)
+            size = min(num_wanted := tokens_to_fork(sequence), fitting, num_tokens)
+            if is_full := size < num_wanted:
+                size = align_chunk(sequence, size)
+            end = min(sequence.num_computed + size, sequence.first_draw + num_draws)
             if size:
                 spans[sequence] = span = make_span(sequence, sequence.tokens[:end])
                 work -= self._work(span)
@@ -215,6 +257,18 @@ class Scheduler:
         }
         step = Step(tuple(spans.values()), bytearray(len(spans)))
         return Plan(tuple(spans), step, grammars, is_full)
+
+    def _use_turn(
+        self, sequence: Sequence, prefilling: list[Sequence], planned: Container[Sequence]
+    ) -> Sequence | None:
+        """Return who computes in this sequence's turn: itself, or one whose snapshot it awaits."""
+        while sequence not in planned:
+            # Another sequence with the same prefix may have got ahead.
+            self._skip_to(sequence, sequence.adopt_prefix())
+            if (leader := find_leader(sequence, prefilling)) is None:
+                return sequence
+            sequence = leader
+        return None
 
     def _work(self, span: Span) -> float:
         return self._pacer.work(span.start, len(span.tokens) - span.start)

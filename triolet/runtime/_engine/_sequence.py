@@ -22,7 +22,7 @@ class Sequence:
     """Holds the tokens of a prompt and its reply, and how far the model has got with them.
 
     Invariants:
-        1. The lease has the keys and values of ``tokens[:num_computed]``.
+        1. The lease has the keys and values of ``tokens[:num_computed]``, and any state after them.
         2. ``num_computed < len(tokens)``, so prefill and decode both compute what is missing.
     """
 
@@ -46,6 +46,7 @@ class Sequence:
     num_cached: int = 0  # Prompt tokens that it never had to compute.
     num_reached: int = 0  # The most that `num_computed` has been, preemptions aside.
     last_step: int = 0
+    forks: set[int] = attrs.field(factory=set)  # Where a hybrid's state is to become a snapshot.
     drafter: Drafter = attrs.field(factory=Drafter)
     failure: str = ""  # The cause, once the state is FAILED.
 
@@ -68,6 +69,11 @@ class Sequence:
     @property
     def num_missing(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def first_draw(self) -> int:
+        """The first position whose logits are needed."""
+        return (len(self.tokens) if self.scores is None else self.scores.end) - 1
 
     def reusable_tokens(self) -> Ids:
         """The cache has no logits, so it is no use for tokens that are still to be scored."""

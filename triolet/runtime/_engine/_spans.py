@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span
+from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span, SpanResult
+from triolet.runtime._engine._forks import is_at_fork, limit_draft
 from triolet.runtime._engine._sequence import Sequence
 
 
-def first_draw(sequence: Sequence) -> int:
-    """The first position whose logits are needed."""
-    return (len(sequence.tokens) if sequence.scores is None else sequence.scores.end) - 1
-
-
 def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = None) -> Span:
-    """Compute *tokens*, which are a start of the sequence's own, or all of those and a draft."""
-    first, scoring = first_draw(sequence), None
+    """Compute *tokens*, which are a start of the sequence's own, or all of those and a draft.
+
+    The span must go into the step, since the lease expects its state to be written.
+    """
+    first, scoring = sequence.first_draw, None
     if sequence.scores is not None:
         scoring = ScoreRequest(
             sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1]
@@ -28,6 +27,7 @@ def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = N
         scoring=scoring,
         drafting=drafting,
         num_drafted=max(0, len(tokens) - len(sequence.tokens)),
+        state=sequence.lease.begin_span(is_at_fork=is_at_fork(sequence)),
     )
 
 
@@ -49,7 +49,7 @@ def decoding_spans(
 def _decoding_span(sequence: Sequence, spare_rows: int, share: int) -> tuple[Span, int]:
     """Also return how many of the spare rows it may take. The lease grows to have room for them."""
     tokens = sequence.tokens
-    most = min(spare_rows, sequence.max_length - len(tokens) - 1)
+    most = limit_draft(sequence, min(spare_rows, sequence.max_length - len(tokens) - 1))
     if most > 0 and sequence.grammar is None:  # A mask is for one position only.
         # A reply's first token must not wait for the draft model to read the prompt.
         model_most = min(most, share) if len(tokens) > sequence.num_prompt_tokens else 0
@@ -58,3 +58,16 @@ def _decoding_span(sequence: Sequence, spare_rows: int, share: int) -> tuple[Spa
         if sequence.lease.grow(len(tokens) + num_rows):
             return make_span(sequence, tokens + found, drafting), num_rows
     return make_span(sequence, tokens[:]), 0
+
+
+def state_position(span: Span, result: SpanResult) -> int | None:
+    """Return how many tokens the span's new state has taken in, or None if it may hold anything."""
+    if result.error is not None:
+        return None
+    position = len(span.tokens) - span.num_drafted
+    draft = result.draft or span.tokens[position:]
+    for drafted, drawn in zip(draft, result.tokens[-len(draft) - 1 :], strict=False):
+        if drafted != drawn:
+            break
+        position += 1
+    return position

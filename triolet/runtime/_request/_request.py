@@ -24,7 +24,7 @@ from triolet._errors import (
 from triolet._nurseries import forget_frames, unwrap_lone_exception
 from triolet._protocol import Tokenizer
 from triolet.runtime._budget._buffers import Account
-from triolet.runtime._cache._lease import Lease
+from triolet.runtime._cache._state_lease import make_lease
 from triolet.runtime._cache.tiers._tiers import Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._score_table import ScoreTable
@@ -157,7 +157,7 @@ class Request:
             max_length=min(prompt.num_prompt_tokens + max_tokens, capacity),
             end_tokens=end_tokens,
             sampling=attrs.evolve(options.sampling, seed=seed, end_tokens=end_tokens),
-            lease=Lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
+            lease=make_lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
         )
         if options.num_top_logprobs is not None:
             first_scored = 1 if options.scores_prompt and first is None else len(tokens)

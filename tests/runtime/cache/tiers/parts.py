@@ -79,6 +79,9 @@ class DictStore:
         self.before_get(keys)
         return [self.values.get(key) for key in keys]
 
+    def contains(self, keys):
+        return [key in self.values for key in keys]
+
     def touch(self, used_at):
         return [key in self.values for key in used_at]
 

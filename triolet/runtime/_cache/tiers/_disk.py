@@ -45,6 +45,9 @@ class DiskStore:
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         return [self._read(key) for key in keys]
 
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        return [self._contains(key) for key in keys]
+
     def touch(self, used_at: Mapping[str, float]) -> list[bool]:
         return [self._touch(key, moment) for key, moment in used_at.items()]
 
@@ -83,6 +86,11 @@ class DiskStore:
             if self._is_fresh(os.fstat(file.fileno()).st_mtime):
                 return file.read(self._form.value_bytes)
         return None
+
+    def _contains(self, key: str) -> bool:
+        with suppress(FileNotFoundError):
+            return self._is_fresh((self._folder / key).stat().st_mtime)
+        return False
 
     def _touch(self, key: str, used_at: float) -> bool:
         path = self._folder / key

@@ -1,10 +1,15 @@
-"""One request's read: the longest run of its blocks that the tiers have between them."""
+"""One request's read: the longest run of its blocks that the tiers have between them.
+
+On a hybrid the run ends at a snapshot, whose pieces are read as if they were its last blocks.
+"""
 
 from __future__ import annotations
 
 import itertools
 import logging
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import TypeAlias
 
 import attrs
@@ -13,7 +18,9 @@ import trio
 from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import Ids
 from triolet.runtime._cache._lease import Claim, Lease
+from triolet.runtime._cache._state_lease import StateLease
 from triolet.runtime._cache.tiers._format import Format
+from triolet.runtime._cache.tiers._search import SnapshotSearch
 from triolet.runtime._cache.tiers._tier import Tier
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._sequence import Sequence
@@ -46,19 +53,29 @@ class Reader:
             fetched and not copied in is dropped.
         """
         lease, tokens = sequence.lease, sequence.reusable_tokens()
-        first = next(lease.claim(tokens)[1], None)
+        claim, digests = lease.claim(tokens)
+        first = next(digests, None)
         # A miss should not have to wait for a seat or a lane.
         if first is None or not await self._any_has(self._form.key(first)):
             return
+        make_claim = partial(lease.claim, tokens)
+        if isinstance(lease, StateLease):
+            search = SnapshotSearch(self._tiers, self._form, lease.blocks_per_state)
+            if not (count := await search.count_blocks(itertools.chain([first], digests))):
+                return
+            make_claim = partial(lease.claim_snapshot, tokens, claim.indices.start + count)
         while True:
             await self._engine.wait_for_seat(sequence)
             async with self._lanes:
-                if sequence.is_seated and await self._read(lease, tokens):
+                if sequence.is_seated and await self._read(lease, tokens, *make_claim()):
                     return
 
-    async def _read(self, lease: Lease, tokens: Ids) -> bool:
+    async def _read(
+        self, lease: Lease, tokens: Ids, unread: Claim, digests: Iterator[bytes]
+    ) -> bool:
         """Return False if the scheduler took the blocks away meanwhile."""
-        (unread, digests), is_honoured = lease.claim(tokens), True
+        is_honoured = True
+        sources: deque[tuple[int, int]] = deque()
         send, receive = trio.open_memory_channel[FetchedRun](0)
         with unwrap_lone_exception():
             async with trio.open_nursery() as nursery:
@@ -69,7 +86,8 @@ class Reader:
                         break
                     if not (is_honoured := lease.publish_filled(claim, tokens)):
                         break
-                    self._note_sources(run, lease, claim)
+                    sources += zip(claim.indices, (source for _, source in run), strict=True)
+                    self._note_sources(lease, sources)
                     run.clear()
                 nursery.cancel_scope.cancel()
         return is_honoured
@@ -115,9 +133,14 @@ class Reader:
             return False
         return True
 
-    def _note_sources(self, run: FetchedRun, lease: Lease, claim: Claim) -> None:
-        """Spare the tiers that have these blocks from being sent them again."""
-        for index, (_, source) in zip(claim.indices, run, strict=True):
+    def _note_sources(self, lease: Lease, sources: deque[tuple[int, int]]) -> None:
+        """Spare the tiers that have the blocks which were just published from getting them again.
+
+        Args:
+            sources: For each block that was read and is yet to be noted, its index and its tier's.
+        """
+        while sources and sources[0][0] < len(lease.shared):
+            index, source = sources.popleft()
             node = lease.shared[index]
             for tier in self._tiers[source:]:  # Those before the source are known to lack it.
                 if node in tier.backlog.nodes:

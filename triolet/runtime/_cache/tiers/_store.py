@@ -17,6 +17,9 @@ class Store(Protocol):
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         """Each key's value, unchecked and perhaps cut short, with None for the gaps."""
 
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        """Return which of the keys it has. This is not a use of them."""
+
     def touch(self, used_at: Mapping[str, float]) -> list[bool]:
         """Note these uses, and return which of the keys it has."""
 

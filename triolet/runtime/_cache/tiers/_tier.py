@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
@@ -92,6 +93,12 @@ class Tier:
         if found == [False]:
             self.counts["miss"].inc()
         return found == [True]
+
+    async def find(self, keys: Sequence[str], seconds: float) -> set[str]:
+        """Those of *keys* that it has, or none if the answer takes longer than *seconds*."""
+        # A retry fetches the values of the keys that it is given, so it is given only one.
+        found = await self._read(keys[:1], lambda: self.store.contains(keys), seconds)
+        return set(itertools.compress(keys, found or ()))
 
     async def get(self, form: Format, keys: Sequence[str], seconds: float) -> dict[str, memoryview]:
         """The intact blocks among *keys*, or none if they take longer than *seconds*."""

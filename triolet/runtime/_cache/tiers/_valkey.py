@@ -90,6 +90,12 @@ class ValkeyStore:
                 pipeline.getrange(_PREFIX + key, 0, self._form.value_bytes - 1)
             return [value or None for value in pipeline.execute()]
 
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        with self._expecting().pipeline(transaction=False) as pipeline:
+            for key in keys:
+                pipeline.exists(_PREFIX + key)
+            return [bool(found) for found in pipeline.execute()]
+
     def touch(self, used_at: Mapping[str, float]) -> list[bool]:
         with self._expecting().pipeline(transaction=False) as pipeline:
             for key, moment in used_at.items():
