@@ -3,9 +3,10 @@
 from array import array
 from contextlib import contextmanager
 
+import attrs
 import numpy as np
 
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, StateBlocks, Step
 from triolet.model._load import Compute, load_model
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 
@@ -76,19 +77,31 @@ def step(*spans):
     return Step(spans, bytearray(len(spans)))
 
 
+def with_state(model, plain, slot=0, source=None):
+    """Give a span a state, if the model has them. They are counted from the end of the pool."""
+
+    def blocks(number):
+        end = model.num_blocks - number * model.blocks_per_state
+        return array("i", range(end - model.blocks_per_state, end))
+
+    state = StateBlocks(blocks(slot if source is None else source), blocks(slot))
+    return attrs.evolve(plain, state=state) if model.blocks_per_state else plain
+
+
 def all_logits(model, tokens, chunk=64, blocks=0):
     """The logits after each of the tokens, computed *chunk* at a time."""
     pieces = []
     for start in range(0, len(tokens), chunk):
         end = min(start + chunk, len(tokens))
-        pieces.append(model.logits(step(span(tokens[:end], start, blocks, draws=end - start))))
+        plain = span(tokens[:end], start, blocks, draws=end - start)
+        pieces.append(model.logits(step(with_state(model, plain))))
     return np.concatenate(pieces)
 
 
 def greedy(model, prompt, count):
     tokens, start = list(prompt), 0
     for _ in range(count):
-        [result] = model.run(step(span(tokens, start)))
+        [result] = model.run(step(with_state(model, span(tokens, start))))
         start = len(tokens)
         tokens += result.tokens
     return tokens[len(prompt) :]

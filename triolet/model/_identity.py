@@ -16,7 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._protocol import BLOCK_TOKENS, Step
+from triolet.model._backends._backend import first_span
 from triolet.model._backends._choice import PROVIDERS
 from triolet.model._load import LoadedModel
 from triolet.model._sources._checkpoint import Checkpoint, Outline
@@ -47,12 +48,13 @@ def _hash_sample(model: LoadedModel, outline: Outline) -> str:
     """Hash the blocks of a fixed text, which show their layout and the kernels' rounding."""
     length = min(SAMPLE_TOKENS, outline.max_context)
     tokens = array("i", (7919 * position % outline.vocab_size for position in range(length)))
-    blocks = array("i", range(SAMPLE_TOKENS // BLOCK_TOKENS))
+    span, num_blocks = first_span(tokens, model.blocks_per_state)
+    blocks = range(max(num_blocks, SAMPLE_TOKENS // BLOCK_TOKENS))
     data, digest = memoryview(bytearray(model.block_bytes)), hashlib.sha256()
     model.allocate(len(blocks))
     for block in blocks:
         model.write_block(block, data)  # Zeros, for the padding.
-    model.run(Step((Span(tokens, 0, blocks, length, 1, Sampling()),), bytearray(1)))
+    model.run(Step((span,), bytearray(1)))
     for block in blocks:
         model.read_block(block, data)
         digest.update(data)

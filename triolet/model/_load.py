@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triolet._protocol import SpanResult, Step
-from triolet.model._backends._backend import Backend, Pool
+from triolet.model._backends._backend import Backend, Pool, cut_to_draft
 from triolet.model._backends._choice import PROVIDERS, choose
 from triolet.model._backends._provider import Compute as Compute
 from triolet.model._sources._checkpoint import Checkpoint, Outline
@@ -25,7 +25,6 @@ class LoadedModel:
     """
 
     has_draft_model = False
-    blocks_per_state = 0
 
     def __init__(self, outline: Outline, backend: Backend[Any], compute: Compute) -> None:
         self._backend = backend
@@ -34,7 +33,7 @@ class LoadedModel:
         self.description = backend.description
         self.max_step_tokens, self.max_step_draws = backend.max_step_tokens, backend.max_step_draws
         self.num_blocks = 0
-        self.block_bytes = backend.block_bytes
+        self.block_bytes, self.blocks_per_state = backend.block_bytes, backend.blocks_per_state
         self.weight_bytes = backend.weight_bytes
         self.transient_bytes = backend.transient_bytes + backend.sampler.transient_bytes
         self.max_blocks = backend.max_blocks
@@ -47,7 +46,10 @@ class LoadedModel:
 
     def run(self, step: Step) -> Sequence[SpanResult]:
         try:
-            return self._backend.sampler.draw(step, self._backend.forward(step))
+            results = self._backend.sampler.draw(step, self._backend.forward(step))
+            if any(span.state and span.num_drafted for span in step.spans):
+                self._backend.settle(Step(tuple(map(cut_to_draft, step.spans, results)), step.left))
+            return results
         except Exception:
             self._backend.check_usable()
             raise

@@ -3,7 +3,6 @@
 import json
 import shutil
 from array import array
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,28 +12,17 @@ from numpy.linalg import norm
 
 import triolet
 from tests.families import FAMILIES, GEMMA, LLAMA3, SHAPE, randomized, save_family
-from triolet._protocol import Sampling, Span, Step
-from triolet.model._load import Compute, load_model
+from tests.model.steps import all_logits, loaded
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec.families import describe
 
 TOKENS = array("i", np.random.default_rng(0).integers(3, 320, 300).tolist())
-TORCH, CPU = Compute(backend="torch", device="cpu", dtype="float32"), Compute(backend="cpu")
+TORCH, CPU = {"backend": "torch", "device": "cpu", "dtype": "float32"}, {"backend": "cpu"}
 
 
 def our_logits(folder, compute, length, chunk=50, max_context=None):
-    checkpoint, rows = open_checkpoint(str(folder), max_context), []
-    with closing(load_model(checkpoint, compute, lambda: None)) as model:
-        model.allocate(20)
-        for block in range(20):
-            model.write_block(block, memoryview(b"\xff" * model.block_bytes))  # NaN.
-        for start in range(0, length, chunk):
-            end = min(start + chunk, length)
-            span = Span(
-                TOKENS[:end], start, array("i", range(20))[::-1], 1, end - start, Sampling()
-            )
-            rows.append(model.logits(Step((span,), bytearray(1))))
-    return np.concatenate(rows)
+    with loaded(open_checkpoint(str(folder), max_context), **compute) as model:
+        return all_logits(model, TOKENS[:length], chunk, blocks=range(20)[::-1])
 
 
 @torch.inference_mode()
@@ -51,11 +39,15 @@ def is_as_close_as_bfloat16_allows(logits, reference, folder):
     """The bound is how far ``transformers`` strays when it computes in bfloat16 itself.
 
     How much the cpu back end rounds depends on the CPU, but it never rounds more values than that
-    does. The one largest error is partly chance, so it gets twice the room.
+    does. The one largest error is partly chance, so it gets twice the room. Where two experts are
+    nearly tied, any rounding may swap them, so a mixture's worst tenth of positions is left out.
     """
     rounding = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     expected = their_logits(reference, len(logits))
     ours, theirs = logits - expected, their_logits(rounding, len(logits)) - expected
+    if any("experts" in name for name, _ in reference.named_modules()):
+        kept = len(logits) * 9 // 10
+        ours, theirs = (each[norm(each, axis=1).argsort()[:kept]] for each in (ours, theirs))
     return norm(ours) < norm(theirs) and np.abs(ours).max() < 2 * np.abs(theirs).max()
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, SpanResult, Step
+from triolet._protocol import BLOCK_TOKENS, Ids, Sampling, Span, SpanResult, StateBlocks, Step
 
 # A step that is computed or sampled on the host has at most these.
 MAX_STEP_TOKENS = 512
@@ -54,6 +57,7 @@ class Backend(Protocol[Logits]):
     description: str
     weight_bytes: int
     block_bytes: int
+    blocks_per_state: int
     transient_bytes: int  # The most main memory that a step takes beyond what is resident.
     max_step_tokens: int
     max_step_draws: int
@@ -77,19 +81,45 @@ class Backend(Protocol[Logits]):
         A position whose keys or values are not finite spoils only itself and those that see it.
         """
 
+    def settle(self, drafts: Step) -> None:
+        """Take the accepted tokens of the last step's drafts into their states.
+
+        `forward` leaves a state as it is before a span's draft. *drafts* has the same spans again,
+        each cut down to its draft, of which only the rejected part is still marked as drafted.
+        """
+
     def check_usable(self) -> None:
         """After a step has raised, raise `BrokenModelError` if no later step can work."""
 
     def close(self) -> None: ...
 
 
+def first_span(tokens: Ids, blocks_per_state: int) -> tuple[Span, int]:
+    """Make a span that draws after *tokens* in a pool's first blocks, and say how many it takes."""
+    count = -(-len(tokens) // BLOCK_TOKENS)
+    own = array("i", range(count, count + blocks_per_state))
+    state = StateBlocks(own, own) if own else None
+    span = Span(tokens, 0, array("i", range(count)), len(tokens), 1, Sampling(), state=state)
+    return span, count + blocks_per_state
+
+
+def cut_to_draft(span: Span, result: SpanResult) -> Span:
+    """Return what `Backend.settle` takes for a span, given what was drawn at it."""
+    start = len(span.tokens) - span.num_drafted
+    drawn = result.tokens[max(0, span.num_draws - span.num_drafted - 1) :]
+    matches = map(operator.eq, span.tokens[start:], drawn)
+    num_rejected = span.num_drafted - sum(itertools.takewhile(bool, matches))
+    state = span.state and StateBlocks(span.state.target, span.state.target)
+    return attrs.evolve(span, start=start, num_draws=0, num_drafted=num_rejected, state=state)
+
+
 def warmed(backend: AnyBackend, check_cancelled: Callable[[], None]) -> AnyBackend:
     """Return the back end once it has run a first step. If that fails, it is closed."""
-    span = Span(array("i", [0] * BLOCK_TOKENS), 0, array("i", [0]), 1, 1, Sampling())
+    span, num_blocks = first_span(array("i", [0] * BLOCK_TOKENS), backend.blocks_per_state)
     step = Step((span,), bytearray(1))
     try:
         check_cancelled()
-        backend.allocate(1)
+        backend.allocate(num_blocks)
         [result] = backend.sampler.draw(step, backend.forward(step))
         if result.error:
             raise StartupError(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from triolet._units import format_size
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._layers import Linear
+from triolet.model._spec._weights import Linear
 
 _logger = logging.getLogger("triolet")
 
@@ -18,12 +18,15 @@ def report_widening(checkpoint: Checkpoint, dtype: str, kept: Iterable[Linear] =
     """Log one line about the quantized weights, besides those *kept*, that become *dtype*."""
     kept_parts = {part for linear in kept for part in linear.parts}
     widened = [
-        (checkpoint.source.format_of(f"{module}.weight"), outputs * linear.inputs)
+        (
+            checkpoint.source.format_of(f"{module}.weight"),
+            linear.num_experts * outputs * linear.inputs,
+        )
         for linear in checkpoint.architecture.linears
         for module, outputs in linear.parts
         if (module, outputs) not in kept_parts
     ]
-    if widened := [(stored, count) for stored, count in widened if stored.chunk_values > 1]:
+    if widened := [(stored, count) for stored, count in widened if stored.is_quantized]:
         _logger.warning(
             "the weights in %s are widened to %s, so they take %s of memory and not %s, and every "
             "step reads that much",

@@ -60,7 +60,9 @@ def _array_at(kind: Any) -> Any:
     return array_at
 
 
-bytes_at, words_at = _array_at(types.uint8[::1]), _array_at(types.int32[::1])
+bytes_at, words_at, floats_at = (
+    _array_at(it[::1]) for it in (types.uint8, types.int32, types.float32)
+)
 """An array of a given length at an address. Someone else must keep the memory alive."""
 
 

@@ -42,6 +42,12 @@ def store(b: Any, array: Any, index: Any, vector: Any) -> None:
     b.store(vector, b.pointer(0, vector.type), align=1)
 
 
+@operation(types.none)
+def prefetch(b: Any, array: Any, index: Any) -> None:
+    """Start to fetch ``array[index]`` into the L2 cache. A wrong address does no harm."""
+    b.prefetch(b.pointer(0, I8), cache=2)
+
+
 @operation(VECTOR)
 def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     """``x * y + z``."""
@@ -120,3 +126,8 @@ def exp2(x: Any) -> Any:
     power = fma(power, fraction, splat(2.4022242e-1))
     power = fma(power, fraction, splat(6.9314698e-1))
     return fma(power, fraction, splat(1)) * _as_exponent(whole)
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    return splat(1) / (splat(1) + exp2(splat(0) - maximum(splat(-126), x * splat(LOG2_E))))

@@ -5,23 +5,21 @@ from __future__ import annotations
 import functools
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
 
 from triolet._checks import check_integer
 from triolet._errors import StartupError
 from triolet.model._sources._files import read_json, read_optional_json
 from triolet.model._sources._location import locate
-from triolet.model._sources._safetensors import SafetensorsSource
-from triolet.model._sources._source import TensorSource, are_equal, pieces
+from triolet.model._sources._source import TensorSource, are_equal
 from triolet.model._sources.gguf._metadata import Metadata
+from triolet.model._sources.safetensors._source import SafetensorsSource
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._layers import Linear, RmsNorm
+from triolet.model._spec._layers import Attention
 from triolet.model._spec.families import describe
 
 _logger = logging.getLogger("triolet")
@@ -41,8 +39,12 @@ _SIDE_FILES = (
     "preprocessor_config.json",
     "adapter_config.json",
 )
-# It is no mistake that these go unused: they are for images, or are computed from the config.
-_NOT_NEEDED = re.compile(r"model\.(vision_tower|multi_modal_projector)\..*|.*rotary_emb\.inv_freq")
+# It is no mistake that these go unused. They are for images, sound or guessing further tokens, or
+# they are for rounding inputs, which we don't do, or they are computed from the config.
+_NOT_NEEDED = re.compile(
+    r"model\.(\w+_tower|visual|multi_modal_projector|embed_(vision|audio)|vision_embedder|mtp)\..*"
+    r"|.*((activation|input)_scale(_ub)?|rotary_emb\.inv_freq)"
+)
 
 
 class Outline(Protocol):
@@ -82,20 +84,6 @@ class Checkpoint:
         """The model's layers. Only a back end that needs a family may ask for them."""
         assert isinstance(self.outline, Architecture)
         return self.outline
-
-    def read_weight(self, linear: Linear) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Yield a stacked weight in small pieces, each with the index of its first row."""
-        first = 0
-        for module, outputs in linear.parts:
-            for start, stop in pieces((outputs, linear.inputs)):
-                yield first + start, self.source.read(f"{module}.weight", start, stop)
-            first += outputs
-
-    def read_bias(self, linear: Linear) -> NDArray[np.float32]:
-        return np.concatenate([self.source.read(f"{module}.bias") for module, _ in linear.parts])
-
-    def read_norm(self, norm: RmsNorm) -> NDArray[np.float32]:
-        return self.source.read(f"{norm.module}.weight") + np.float32(norm.offset)
 
 
 def open_checkpoint(
@@ -192,6 +180,11 @@ def _check_tensors(model: str, architecture: Architecture, source: TensorSource)
     for name, shape in needed.items():
         _check_tensor(model, source, name, shape)
     others = source.shapes.keys() - needed.keys() - {"lm_head.weight"}  # That is a tied copy.
+    # A layer that reads another's keys and values may have been saved with projections of its own.
+    sharing = (it for it in architecture.sublayers_of(Attention) if it.keys_from)
+    modules = (it.output.parts[0][0].removesuffix("o_proj") for it in sharing)
+    spare = tuple(f"{module}{part}_" for module in modules for part in "kv")
+    others = {name for name in others if not name.startswith(spare)}
     if unused := sorted(name for name in others if not _NOT_NEEDED.fullmatch(name)):
         _logger.warning(
             "%s has tensors that its config.json has no use for, and they are ignored: %s%s",

@@ -22,6 +22,10 @@ class StoredFormat:
     chunk_bytes: int
     widen: Callable[[NDArray[np.uint8]], NDArray[np.float32]]  # It loses nothing.
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.chunk_bytes < 2 * self.chunk_values
+
     def size_of(self, num_values: int) -> int:
         return num_values // self.chunk_values * self.chunk_bytes
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triolet._errors import StartupError
 from triolet.model._sources._files import LocalFiles, ModelFiles
-from triolet.model._sources._safetensors import has_weights
+from triolet.model._sources.safetensors._source import has_weights
 
 _WITH_QUANT = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
 

@@ -38,10 +38,10 @@ class TensorSource(Protocol):
         """Return ``tensor[start:stop]`` as a new array, widened from the format it is stored in."""
 
 
-def pieces(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+def pieces(shape: tuple[int, ...], height: int | None = None) -> Iterator[tuple[int, int]]:
     """Yield ranges of a tensor's rows that are small enough to read one at a time."""
-    rows = max(1, _PIECE_VALUES // math.prod(shape[1:]))
-    return ((start, start + rows) for start in range(0, shape[0], rows))
+    rows = height or max(1, _PIECE_VALUES // math.prod(shape[1:]))
+    return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
 
 
 def are_equal(shape: tuple[int, ...], *reads: Callable[[int, int], NDArray[np.float32]]) -> bool:

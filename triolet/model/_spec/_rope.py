@@ -10,7 +10,7 @@ import numpy as np
 
 from triolet._errors import StartupError
 from triolet.model._spec._config import Config
-from triolet.model._spec._layers import Rope
+from triolet.model._spec._layers import QueryGrowth, Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -35,10 +35,10 @@ def served_context(config: Config) -> int:
 def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
     """Compute the frequencies for a head, with the scaling that the config names."""
     rope, max_context = _gather_parameters(config), served_context(config)
-    size, theta = (
-        int(head_dim * (rope.get("partial_rotary_factor") or 1)),
-        float(rope["rope_theta"]),
-    )
+    size = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    theta, num_turned = float(rope["rope_theta"]), size // 2
+    if _kind(rope) == "proportional":  # It keeps a whole head's pairs, and stops the slowest.
+        size = head_dim
     if size != head_dim and not may_be_partial:
         raise StartupError(
             "the model's partial_rotary_factor is not supported; choose another model"
@@ -59,6 +59,9 @@ def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
             pass
         case "linear":
             frequencies /= factor
+        case "proportional":
+            frequencies[num_turned:] = 0
+            frequencies /= rope.get("factor") or 1
         case "llama3":  # Slows the long waves, keeps the short ones, and blends those between.
             turns = frequencies * original / math.tau
             kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
@@ -81,6 +84,14 @@ def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
             raise StartupError(f"the RoPE scaling {kind!r} is not supported; choose another model")
     frequencies /= rope.get("frequency_divisors", 1)  # GGUF keeps Llama 3's scaling in this form.
     return Rope(tuple(frequencies.tolist()), float(rope.get("attention_factor") or scale))
+
+
+def read_query_growth(config: Config) -> QueryGrowth | None:
+    """Read how queries grow past the original context, which is kept among RoPE's settings."""
+    rope = Config(_gather_parameters(config))
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    return QueryGrowth(rope.number("llama_4_scaling_beta"), rope.count(_ORIGINAL))
 
 
 def _gather_parameters(config: Config) -> Mapping[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from triolet._protocol import Step
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
 from triolet.model._backends._pool import HostPool
-from triolet.model._backends.cpu import _forward
+from triolet.model._backends.cpu import _forward, _listing
 from triolet.model._backends.cpu._layout import Layout
 from triolet.model._backends.cpu._probe import check_dot_products
 from triolet.model._backends.cpu._state import KernelState
@@ -24,7 +23,7 @@ from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._architecture import Architecture
 
-_NO_STEP = array("i"), array("i"), array("i"), bytearray()
+_NO_STEP = _listing.flatten(Step((), bytearray()))
 
 
 class CpuBackend:
@@ -48,14 +47,16 @@ class CpuBackend:
         self._team = Team(threads)
         self._pool: HostPool | None = None
         state = layout.make_state(self._team)
-        self._take_part = _jit.compiled(_forward.take_part, state, 0, _NO_STEP)
-        layout.load(checkpoint, state, check_cancelled)
+        self._take_part = _jit.compiled(_forward.take_part, state, 0, 0, _NO_STEP)
+        layout.load(checkpoint, state, threads, check_cancelled)
         for memory in _arrays(state):
             memory.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] |= 0  # Makes it resident.
         self._state: KernelState | None = state
-        self._team.start(lambda member: self._take_part(state, member, _NO_STEP))
+        self._team.start(lambda member: self._take_part(state, member, 0, _NO_STEP))
         self.weight_bytes = state.weights.nbytes
         self.block_bytes = 4 * int(state.header["block_words"][0])
+        self.blocks_per_state = int(state.header["blocks_per_state"][0])
+        self._first_settling = layout.first_settling
         names = "+".join(sorted(each.name for each in layout.weights.packed_formats))
         self.description = f"cpu back end, {names}, {threads} thread{'s' * (threads > 1)}"
 
@@ -67,16 +68,16 @@ class CpuBackend:
         return self._pool
 
     def forward(self, step: Step) -> NDArray[np.float32]:
+        return self._run(0, step).logits[: sum(span.num_draws for span in step.spans)]
+
+    def settle(self, drafts: Step) -> None:
+        self._run(self._first_settling, drafts)
+
+    def _run(self, first_phase: int, step: Step) -> KernelState:
         assert self._state is not None
-        spans, tokens, blocks, num_draws = array("i"), array("i"), array("i"), 0
-        for span in step.spans:
-            spans.extend((span.start, len(span.tokens), span.num_draws, len(span.blocks)))
-            tokens += span.tokens[span.start :]
-            blocks += span.blocks
-            num_draws += span.num_draws
-        if not self._take_part(self._state, 0, (spans, tokens, blocks, step.left)):
+        if not self._take_part(self._state, 0, first_phase, _listing.flatten(step)):
             raise ValueError("the step is too large, or names a token or block that is not there")
-        return self._state.logits[:num_draws]
+        return self._state
 
     def check_usable(self) -> None:
         """A step that raises has computed nothing, so it leaves nothing broken."""
@@ -90,9 +91,9 @@ def measure(model: Architecture, formats: Formats, threads: int) -> tuple[int, b
     """Return the size of the weights and buffers, and whether the kernels are already compiled."""
     layout = Layout(model, formats)
     state = layout.make_state(Team(threads))
-    is_cached = _jit.is_cached(_forward.take_part, state, 0, _NO_STEP)
+    is_cached = _jit.is_cached(_forward.take_part, state, 0, 0, _NO_STEP)
     size = sum(memory.nbytes for memory in _arrays(state))
-    return size, is_cached and layout.weights.are_compiled(state)
+    return size, is_cached and layout.are_compiled(state)
 
 
 def _arrays(nested: tuple[Any, ...]) -> list[NDArray[Any]]:

@@ -6,7 +6,7 @@ import itertools
 import math
 import mmap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, assert_never
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,153 +14,207 @@ from numpy.typing import NDArray
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
 from triolet.model._backends._pool import mapped_zeros, round_up
-from triolet.model._backends.cpu import _attention, _state
-from triolet.model._backends.cpu._state import NOTHING, KernelState, Op
+from triolet.model._backends.cpu import _state
+from triolet.model._backends.cpu._phases import SEPARATE_KERNELS, Phases, Record
+from triolet.model._backends.cpu._state import NOTHING, KernelState, Routing
 from triolet.model._backends.cpu._team import Team
 from triolet.model._backends.cpu._weights import Weights
 from triolet.model._backends.cpu.formats._choice import Formats
-from triolet.model._backends.cpu.formats._panels import STRIP
+from triolet.model._backends.cpu.formats._panels import BAND, STRIP
+from triolet.model._backends.cpu.sublayers import _attention, _recurrence_layout
+from triolet.model._native import _jit
 from triolet.model._native._dot_products import float_input_type
 from triolet.model._native._tiles import GROUP, TALLEST
 from triolet.model._native._vector import LANES
 from triolet.model._sources._checkpoint import Checkpoint
+from triolet.model._sources._reading import read_whole
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._layers import Attention, GatedMlp, Linear, RmsNorm
+from triolet.model._spec._layers import (
+    Attention,
+    ClampedSwish,
+    DeltaNet,
+    Experts,
+    GatedMlp,
+    LayerEmbedding,
+)
+from triolet.model._spec._weights import Linear, Parameter, RmsNorm
 
 T = TypeVar("T", bound=Hashable)
-Record = dict[str, float]
 
 _GATES = {"silu": (1, 0), "gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 _NO_WINDOW = 2**62
 
 
 class Layout:
-    """Gives each part of a model an index in one of the tables."""
+    """Gives each part of a model an index in one of the tables.
+
+    Attributes:
+        first_settling: The phase at which drafts start to be settled. A step starts at phase 0.
+    """
 
     def __init__(self, model: Architecture, formats: Formats) -> None:
         self._model, self.weights = model, Weights(formats)
-        self._products, self._norms = _number(formats), _number(model.norms)
-        self._attentions = _number(model.attentions)
-        self._mlps = _number(each for each in model.sublayers if isinstance(each, GatedMlp))
-        self._ropes = _number(attention.rope for attention in model.attentions)
+        self._attentions = _number(model.sublayers_of(Attention))
+        self._nets, self._mixtures = model.sublayers_of(DeltaNet), model.sublayers_of(Experts)
+        inner = (mlp for each in self._mixtures for mlp in (each.routed, each.shared) if mlp)
+        mlps: list[GatedMlp | LayerEmbedding] = [*model.sublayers_of(GatedMlp), *inner]
+        self._mlps = _number([*mlps, *model.sublayers_of(LayerEmbedding)])
+        self._norms, self._ropes = _number(model.norms), _number(it.rope for it in self._attentions)
+        self._starts, self._vectors_length = _place_vectors(model)
+        tables: list[Mapping[Any, int]] = [
+            self._starts,  # A norm's own index replaces this.
+            *(self.weights.first_products, self._norms, self._ropes, self._attentions, self._mlps),
+            *(_number(self._nets), _number(self._mixtures), {None: NOTHING}),
+        ]
+        self._indices = {part: index for table in tables for part, index in table.items()}
+        phases = Phases(model, self._indices.__getitem__)
+        self._phases = list(phases.forward())
+        self.first_settling = len(self._phases)
+        self._phases += phases.settle()
 
     def make_state(self, team: Team) -> KernelState:
         """Make the tables, and map the weights and buffers, which cost nothing until touched."""
         model, num_rows = self._model, MAX_STEP_TOKENS
-        norms, num_norm_weights = self._place_norms()
-        attentions, block_words = self._place_attentions()
+        offsets, kv_words = _place_attentions(model)
+        least_words = max(kv_words, _recurrence_layout.count_piece_words(self._nets))
+        block_words = round_up(least_words, mmap.PAGESIZE // 4)
+        recurrence, blocks_per_state = _recurrence_layout.make_recurrence(
+            self._nets, self._norms, block_words, team.size
+        )
         header = {
             "vocab_size": model.vocab_size,
             "hidden_size": model.hidden_size,
-            "embedding": self._products[model.embedding],
+            "embedding": self._indices[model.embedding],
             "embedding_scale": model.embedding_scale,
-            "head": self._products[model.head],
-            "block_words": round_up(block_words, mmap.PAGESIZE // 4),
+            "update_scale": model.update_scale,
+            "logit_cap": model.logit_cap or 0,
+            "head": self._indices[model.head],
+            "block_words": block_words,
+            "blocks_per_state": blocks_per_state,
         }
-        mlps = [(mlp.size, *_GATES[mlp.activation]) for mlp in self._mlps]
+        norms = [(self._starts[it], it.size, it.epsilon) for it in self._norms]
         ropes = [(rope.scale, len(rope.frequencies)) for rope in self._ropes]
         num_pairs = max(len(rope.frequencies) for rope in self._ropes)
         frequencies = mapped_zeros(len(self._ropes), num_pairs)
         for row, rope in zip(frequencies, self._ropes, strict=True):
             row[: len(rope.frequencies)] = rope.frequencies
 
-        outputs = max(linear.outputs for each in model.sublayers for linear in each.linears)
-        queries = max(each.num_heads * each.head_dim for each in model.attentions)
-        # Rows and groups of a slightly odd size don't all fall in the same sets of the CPU's cache.
+        routed = {it for each in self._mixtures for it in (each.routed.gate_up, each.routed.down)}
+        plain = [linear for linear in model.linears if linear not in routed]
+        extra = model.layer_embeddings
+        whole = model.embedding, model.head, extra and extra.table  # These have no row of `out`.
+        outputs = max(
+            _row_length(linear for linear in plain if linear not in whole),
+            *(2 * it.size + LANES for it in self._mlps if isinstance(it, LayerEmbedding)),
+            0,
+        )
+        heads = max(
+            *(
+                it.output.inputs * (1 + it.is_gated) + LANES * it.is_gated
+                for it in self._attentions
+            ),
+            *(net.output.inputs for net in self._nets),
+            0,
+        )
         return KernelState(
             header=_table(_state.HEADER, [header]),
             board=team.board,
-            phases=_table(_state.PHASE, self._list_phases()),
+            phases=_table(_state.PHASE, self._phases),
             products=self.weights.products,
             matrices=self.weights.matrices,
-            norms=norms,
-            attentions=attentions,
-            mlps=np.array(mlps, _state.MLP),
+            norms=np.array(norms, _state.NORM),
+            attentions=_table(_state.ATTENTION, self._describe_attentions(offsets)),
+            mlps=np.array([_describe_mlp(mlp) for mlp in self._mlps], _state.MLP),
+            mixtures=_table(_state.MIXTURE, map(self._describe_mixture, self._mixtures)),
             ropes=np.array(ropes, _state.ROPE),
             weights=mapped_zeros(self.weights.num_words, dtype=np.int32),
             biases=mapped_zeros(self.weights.num_biases),
-            norm_weights=mapped_zeros(num_norm_weights),
+            vectors=mapped_zeros(self._vectors_length),
             frequencies=frequencies,
             rows=mapped_zeros(num_rows, dtype=_state.ROW),
             live=mapped_zeros(num_rows, dtype=np.int64),
-            runs=mapped_zeros(num_rows, 2, dtype=np.int64),
+            runs=mapped_zeros(num_rows, dtype=_state.RUN),
             hidden=mapped_zeros(num_rows, round_up(model.hidden_size, GROUP)),
+            layer_embeddings=mapped_zeros(
+                num_rows, round_up(extra.table.inputs if extra else 0, GROUP)
+            ),
             turns=mapped_zeros(num_rows, len(self._ropes), 2 * num_pairs),
-            heads=mapped_zeros(num_rows, round_up(queries, GROUP) + LANES),
-            inputs=self.weights.allocate_inputs(num_rows + 5),
-            out=mapped_zeros(num_rows, round_up(outputs, GROUP) + LANES),
+            heads=mapped_zeros(num_rows, round_up(heads, GROUP) + LANES),
+            inputs=self.weights.allocate_inputs(plain, num_rows + 5),
+            out=mapped_zeros(num_rows, outputs),
             logits=mapped_zeros(MAX_STEP_DRAWS, round_up(model.vocab_size, STRIP)),
             scratch=self._make_scratch(team.size),
+            routing=self._make_routing(routed),
+            recurrence=recurrence,
         )
 
+    def are_compiled(self, state: KernelState) -> bool:
+        separate = (_jit.is_cached(kernel, *args) for _, kernel, args in _list_kernels(state))
+        return all(separate) and self.weights.are_compiled(state)
+
     def load(
-        self, checkpoint: Checkpoint, state: KernelState, check_cancelled: Callable[[], None]
+        self,
+        checkpoint: Checkpoint,
+        state: KernelState,
+        threads: int,
+        check_cancelled: Callable[[], None],
     ) -> None:
-        """Put the checkpoint's weights into a state from this layout."""
-        self.weights.load(checkpoint, state, check_cancelled)
-        for norm, start in zip(self._norms, state.norms["start"], strict=True):
-            state.norm_weights[start:][: norm.size] = checkpoint.read_norm(norm)
+        """Put the checkpoint's weights, and the kernels that they need, into a state from here."""
+        for op, kernel, examples in _list_kernels(state):
+            check_cancelled()
+            state.phases["kernel"][state.phases["op"] == op] = _jit.address_of(kernel, *examples)
+        self.weights.load(checkpoint.source, state, threads, check_cancelled)
+        for weight, start in self._starts.items():
+            values = read_whole(checkpoint.source, weight)
+            state.vectors[start:][: len(values)] = values
+        _recurrence_layout.load_recurrence(checkpoint.source, self._nets, state.recurrence)
 
-    def _list_phases(self) -> Iterator[Record]:
-        """Spell out the forward pass. One phase both ends a sublayer and begins the next."""
-
-        def phase(op: Op, linear: Linear, **indices: int) -> Record:
-            return {"op": op, "product": self._products[linear], **indices}
-
-        def begin(linear: Linear, norm: RmsNorm) -> Record:
-            if previous is None:
-                return phase(Op.EMBED, linear, norm=self._norms[norm])
-            update_norm = self._index_of_norm(previous.output_norm)
-            return phase(Op.ADD_AND_NORM, linear, norm=self._norms[norm], update_norm=update_norm)
-
-        previous = None
-        for sublayer in self._model.sublayers:
-            match sublayer:
-                case Attention(qkv=first, output=last):
-                    ops, index = [Op.STORE, Op.ATTEND, Op.ENCODE], self._attentions[sublayer]
-                case GatedMlp(gate_up=first, down=last):
-                    ops, index = [Op.ACTIVATE], self._mlps[sublayer]
-                case _:
-                    assert_never(sublayer)
-            yield begin(first, sublayer.input_norm)
-            yield phase(Op.MULTIPLY, first)
-            yield from (phase(op, last, sublayer=index) for op in ops)
-            yield phase(Op.MULTIPLY, last)
-            previous = sublayer
-        yield begin(self._model.head, self._model.final_norm)
-        yield phase(Op.LOGITS, self._model.head)
-
-    def _place_norms(self) -> tuple[NDArray[Any], int]:
-        """Return the table of norms, and the length of their weights, each padded to vectors."""
-        sizes = (round_up(norm.size, LANES) for norm in self._norms)
-        *starts, end = itertools.accumulate(sizes, initial=0)
-        norms = [(at, it.size, it.epsilon) for at, it in zip(starts, self._norms, strict=True)]
-        return np.array(norms, _state.NORM), end
-
-    def _place_attentions(self) -> tuple[NDArray[Any], int]:
-        """Return the table of attentions, and the words that they take in a block."""
-        records: list[Record] = []
-        offset = 0
+    def _describe_attentions(self, offsets: Mapping[Attention, int]) -> Iterator[Record]:
         for attention in self._attentions:
-            query_norm, key_norm = attention.head_norms or (None, None)
-            head_words = _attention.head_words(attention.head_dim)
-            records.append(
-                {
-                    "num_heads": attention.num_heads,
-                    "num_kv_heads": attention.num_kv_heads,
-                    "head_dim": attention.head_dim,
-                    "scale": attention.scale,
-                    "window": attention.window or _NO_WINDOW,
-                    "rope": self._ropes[attention.rope],
-                    "query_norm": self._index_of_norm(query_norm),
-                    "key_norm": self._index_of_norm(key_norm),
-                    "offset": offset,
-                    "head_words": head_words,
-                    "is_last": attention == self._model.layers[-1].mixer,
-                }
-            )
-            offset += attention.num_kv_heads * head_words
-        return _table(_state.ATTENTION, records), offset
+            growth = attention.query_growth
+            parts = "rope", "query_norm", "key_norm", "value_norm", "sinks"
+            yield {
+                **{name: self._indices[getattr(attention, name)] for name in parts},
+                "num_heads": attention.num_heads,
+                "num_kv_heads": attention.num_kv_heads,
+                "num_stored_heads": 0 if attention.keys_from else attention.num_kv_heads,
+                "head_dim": attention.head_dim,
+                "scale": attention.scale,
+                "window": attention.window or _NO_WINDOW,
+                "is_gated": attention.is_gated,
+                "growth_period": growth.period if growth else NOTHING,
+                "growth_rate": growth.rate if growth else 0,
+                "offset": offsets[attention.keys_from or attention],
+                "head_words": _attention.head_words(attention.head_dim),
+            }
+
+    def _describe_mixture(self, experts: Experts) -> Record:
+        return {
+            "num_experts": experts.num_experts,
+            "num_chosen": experts.num_chosen,
+            "normalizes": experts.normalizes,
+            "expert_scales": self._indices[experts.expert_scales],
+            "mlp": self._indices[experts.routed],
+            "input_norm": self._indices[experts.routed.input_norm],
+            "sum_norm": self._indices[experts.routed.output_norm],
+            "has_shared": experts.shared is not None,
+            "weighs_shared": experts.weighs_shared,
+            "shared_norm": self._indices[experts.shared and experts.shared.output_norm],
+        }
+
+    def _make_routing(self, routed: set[Linear]) -> Routing:
+        num_chosen = max((each.num_chosen for each in self._mixtures), default=0)
+        num_experts = max((each.num_experts for each in self._mixtures), default=0)
+        num_places = MAX_STEP_TOKENS * num_chosen
+        return Routing(
+            chosen=mapped_zeros(MAX_STEP_TOKENS, num_chosen, dtype=np.int64),
+            shares=mapped_zeros(MAX_STEP_TOKENS, num_chosen + 1),
+            places=mapped_zeros(MAX_STEP_TOKENS, num_chosen, dtype=np.int64),
+            next_places=mapped_zeros(num_experts, dtype=np.int64),
+            jobs=mapped_zeros(num_experts + num_places // BAND, 3, dtype=np.int64),
+            inputs=self.weights.allocate_inputs(routed, num_places + 5),
+            out=mapped_zeros(num_places, _row_length(routed)),
+        )
 
     def _make_scratch(self, members: int) -> _attention.AttentionScratch:
         queries = max(_attention.ITEM_QUERIES, *(each.group_size for each in self._attentions))
@@ -176,8 +230,45 @@ class Layout:
             starts=mapped_zeros(members, chunk // BLOCK_TOKENS + 8, dtype=np.int64),
         )
 
-    def _index_of_norm(self, norm: RmsNorm | None) -> int:
-        return NOTHING if norm is None else self._norms[norm]
+
+def _list_kernels(
+    state: KernelState,
+) -> Iterator[tuple[int, Callable[..., None], tuple[object, ...]]]:
+    """Yield each op that has a separate kernel, with that and examples of its arguments."""
+    for op, kernel in SEPARATE_KERNELS.items():
+        if op in state.phases["op"]:
+            yield op, kernel, (state, 0, state.phases[0], 0)
+
+
+def _row_length(linears: Iterable[Linear]) -> int:
+    """Return room for any of their inputs or outputs.
+
+    Rows of a slightly odd size don't all fall in the same sets of the CPU's cache.
+    """
+    longest = max((max(linear.inputs, linear.outputs) for linear in linears), default=0)
+    return round_up(longest, GROUP) + LANES
+
+
+def _place_vectors(model: Architecture) -> tuple[dict[RmsNorm | Parameter, int], int]:
+    """Return where each weight of one axis starts, and where the last ends. Each is padded."""
+    sizes: dict[RmsNorm | Parameter, int] = {norm: norm.size for norm in model.norms}
+    sizes |= {each: each.shape[0] for each in model.parameters if len(each.shape) == 1}
+    *starts, end = itertools.accumulate((round_up(n, LANES) for n in sizes.values()), initial=0)
+    return dict(zip(sizes, starts, strict=True)), end
+
+
+def _place_attentions(model: Architecture) -> tuple[dict[Attention, int], int]:
+    """Return the word of a block at which each layer's keys and values start, and their end."""
+    sizes = (it.num_kv_heads * _attention.head_words(it.head_dim) for it in model.attentions)
+    *offsets, end = itertools.accumulate(sizes, initial=0)
+    return dict(zip(model.attentions, offsets, strict=True)), end
+
+
+def _describe_mlp(mlp: GatedMlp | LayerEmbedding) -> tuple[float, ...]:
+    embedding = mlp.start if isinstance(mlp, LayerEmbedding) else NOTHING
+    if isinstance(mlp.activation, ClampedSwish):
+        return mlp.size, embedding, mlp.activation.slope, 0, mlp.activation.limit
+    return mlp.size, embedding, *_GATES[mlp.activation], 0
 
 
 def _number(things: Iterable[T]) -> dict[T, int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,20 @@ from triolet.model._backends.cpu.formats._levels import LevelInputs
 from triolet.model._backends.cpu.formats._panels import STRIP, PackedFormat
 from triolet.model._native import _jit
 from triolet.model._native._tiles import GROUP
-from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._layers import Linear
+from triolet.model._sources._reading import list_pieces, read_bias, read_weight
+from triolet.model._sources._source import TensorSource
+from triolet.model._spec._weights import Linear
 
 _PIECE_BYTES = 1 << 19  # So many of a file's own bytes are read at once.
+_MOST_LOADERS = 8  # More threads would only wait for the disk, and for each other.
+
+
+class _Matrix(NamedTuple):
+    """Those parts of one expert's weight that have one format."""
+
+    parts: Linear
+    expert: int
+    packed: PackedFormat
 
 
 class Weights:
@@ -29,26 +40,33 @@ class Weights:
 
     def __init__(self, formats: Formats) -> None:
         self._formats = formats
-        self._matrices = [pair for matrices in formats.values() for pair in matrices.items()]
-        self.packed_formats = tuple(dict.fromkeys(packed for _, packed in self._matrices))
+        self._matrices: list[_Matrix] = []
+        self.first_products: dict[Linear, int] = {}
         self.num_words = self.num_biases = 0
-        products, matrices = [], list[tuple[int, ...]]()
-        for linear, parts in formats.items():
-            inputs, first, column = round_up(linear.inputs, GROUP), len(matrices), 0
-            for part, packed in parts.items():
-                outputs = round_up(part.outputs, STRIP)
-                lines = inputs // packed.chunk_inputs * packed.chunk_lines
-                matrices.append((column, outputs, self.num_words, lines, *[NOTHING] * 3))
-                column += outputs
-                self.num_words += outputs * lines
-            bias = self.num_biases if linear.bias else NOTHING
-            products.append((first, len(matrices), column, inputs, bias))
-            self.num_biases += column * linear.bias
+        products, matrices = list[tuple[int, ...]](), list[tuple[int, ...]]()
+        for linear, cut in formats.items():
+            self.first_products[linear], inputs = len(products), round_up(linear.inputs, GROUP)
+            for expert in range(linear.num_experts):
+                first, column = len(matrices), 0
+                for parts, packed in cut.items():
+                    outputs = round_up(parts.outputs, STRIP)
+                    lines = inputs // packed.chunk_inputs * packed.chunk_lines
+                    matrices.append((column, outputs, self.num_words, lines, *[NOTHING] * 4))
+                    self._matrices.append(_Matrix(parts, expert, packed))
+                    column += outputs
+                    self.num_words += outputs * lines
+                bias = self.num_biases if linear.bias else NOTHING
+                products.append((first, len(matrices), column, inputs, bias))
+                self.num_biases += column * linear.bias
         self.products, self.matrices = np.array(products, PRODUCT), np.array(matrices, MATRIX)
+        self.packed_formats = tuple(
+            dict.fromkeys(it for cut in formats.values() for it in cut.values())
+        )
 
-    def allocate_inputs(self, num_rows: int) -> Inputs:
+    def allocate_inputs(self, linears: Collection[Linear], num_rows: int) -> Inputs:
         def allocate(kind: Any) -> Any:
-            sizes = [part.inputs for part, packed in self._matrices if packed.inputs is kind]
+            cuts = (self._formats[linear].items() for linear in linears)
+            sizes = [parts.inputs for cut in cuts for parts, packed in cut if packed.inputs is kind]
             return kind.allocate(num_rows * bool(sizes), -(-max(sizes, default=0) // GROUP))
 
         return Inputs(*map(allocate, (FloatInputs, Int8Inputs, LevelInputs)))
@@ -61,47 +79,48 @@ class Weights:
         )
 
     def load(
-        self, checkpoint: Checkpoint, state: KernelState, check_cancelled: Callable[[], None]
+        self,
+        source: TensorSource,
+        state: KernelState,
+        threads: int,
+        check_cancelled: Callable[[], None],
     ) -> None:
         """Compile the formats' kernels, and pack the weights, a small piece at a time."""
-        packers, addresses = {}, {}
+        packers = {}
         for packed in self.packed_formats:
             check_cancelled()
             kernels = _products.list_kernels(state, packed)
             pack, examples = kernels.pop("pack")
             packers[packed] = _jit.compiled(pack, *examples)
-            addresses[packed] = {
-                name: _jit.address_of(kernel, *examples)
-                for name, (kernel, examples) in kernels.items()
-            }
-        for (part, packed), matrix in zip(self._matrices, state.matrices, strict=True):
-            for name, address in addresses[packed].items():
-                matrix[name] = address
-            pack = packers[packed]
-            for first, rows in _read_rows(checkpoint, part, packed):
+            is_its = np.array([each.packed == packed for each in self._matrices])
+            for name, (kernel, examples) in kernels.items():
+                state.matrices[name][is_its] = _jit.address_of(kernel, *examples)
+
+        def load_matrix(matrix: _Matrix, record: Any) -> None:
+            pack = packers[matrix.packed]
+            for first, rows in _read_rows(source, matrix):
                 check_cancelled()
-                pack(packed.variant, state.weights, matrix, first, rows)
-        for linear, start in zip(self._formats, state.products["bias"], strict=True):
+                pack(matrix.packed.variant, state.weights, record, first, rows)
+
+        with ThreadPoolExecutor(min(threads, _MOST_LOADERS), "triolet-load") as loaders:
+            list(loaders.map(load_matrix, self._matrices, state.matrices))
+        for linear, first in self.first_products.items():
             if linear.bias:
-                state.biases[start:][: linear.outputs] = checkpoint.read_bias(linear)
+                for expert, bias in enumerate(read_bias(source, linear)):
+                    state.biases[state.products["bias"][first + expert] :][: len(bias)] = bias
 
 
-def _read_rows(
-    checkpoint: Checkpoint, linear: Linear, packed: PackedFormat
-) -> Iterator[tuple[int, NDArray[Any]]]:
+def _read_rows(source: TensorSource, matrix: _Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
     """Yield pieces of a matrix as its format packs them, each with the index of its first row."""
+    linear, expert, packed = matrix
     num_chunks = -(-linear.inputs // packed.chunk_inputs)
     if packed.stored_chunk_bytes is None:
-        width, pieces = num_chunks * packed.chunk_inputs, checkpoint.read_weight(linear)
+        width, pieces = num_chunks * packed.chunk_inputs, read_weight(source, linear, expert)
         yield from ((first, _padded(rows, width)) for first, rows in pieces)
         return
-    width, first = num_chunks * packed.stored_chunk_bytes, 0
-    height = max(1, _PIECE_BYTES // width)
-    for module, outputs in linear.parts:
-        for start in range(0, outputs, height):
-            rows = checkpoint.source.read_stored(f"{module}.weight", start, start + height)
-            yield first + start, _padded(rows, width)
-        first += outputs
+    width = num_chunks * packed.stored_chunk_bytes
+    for first, name, start, stop in list_pieces(linear, expert, max(1, _PIECE_BYTES // width)):
+        yield first, _padded(source.read_stored(name, start, stop), width)
 
 
 def _padded(rows: NDArray[Any], width: int) -> NDArray[Any]:

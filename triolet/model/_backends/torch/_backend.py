@@ -5,30 +5,55 @@ from __future__ import annotations
 import contextlib
 import mmap
 import traceback
-from collections.abc import Callable, Sequence
-from typing import assert_never
+from collections.abc import Callable
+from typing import NamedTuple, assert_never
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from triolet._protocol import BLOCK_TOKENS, BrokenModelError, Span, Step
+from triolet._protocol import MAX_DRAFT_ROWS, BrokenModelError, Span, Step
 from triolet.model._backends._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
 from triolet.model._backends._pool import HostPool, round_up
 from triolet.model._backends._provider import Compute
+from triolet.model._backends.torch import _attention, _feed_forwards
 from triolet.model._backends.torch._device_memory import DeviceBudget, DevicePool, too_little_memory
+from triolet.model._backends.torch._recurrence import Recurrence, count_state_values
+from triolet.model._backends.torch._weights import Weights
 from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._layers import Attention, GatedMlp, Linear, RmsNorm, Rope, Sublayer
+from triolet.model._spec._layers import (
+    Attention,
+    DeltaNet,
+    Experts,
+    GatedMlp,
+    LayerEmbedding,
+    Sublayer,
+)
 
-_PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
 _LIBRARY_BYTES = 96 << 20  # What the allocator and the BLAS library keep for themselves.
 
 
+class _Rows(NamedTuple):
+    """The positions of those spans that are still here."""
+
+    spans: dict[int, Span]  # By their indices in the step.
+    stream: Tensor  # [tokens, hidden_size]
+    layer_embeddings: Tensor  # It has no columns if the model has none.
+
+    def split(self, tensor: Tensor) -> dict[int, Tensor]:
+        sizes = [len(span.tokens) - span.start for span in self.spans.values()]
+        return dict(zip(self.spans, torch.split(tensor, sizes), strict=True))
+
+    def keep(self, indices: list[int]) -> _Rows:
+        pieces = map(self.split, (self.stream, self.layer_embeddings))
+        kept = (torch.cat([each[i] for i in indices]) for each in pieces)
+        return _Rows({i: self.spans[i] for i in indices}, *kept)
+
+
 class TorchBackend:
-    """Computes a step one layer at a time, and attention one span at a time."""
+    """Computes a step one layer at a time, and its mixers one span at a time."""
 
     name = "torch"
     max_step_tokens, max_step_draws = MAX_STEP_TOKENS, MAX_STEP_DRAWS
@@ -44,30 +69,29 @@ class TorchBackend:
         self.budget: DeviceBudget | None = None
         if self.device.type == "cuda":
             self.budget = DeviceBudget(self.device, compute.gpu_memory_budget)
+        self.weights = Weights(self.device, self.dtype)
         try:
-            self.weights = self._load(checkpoint, check_cancelled)
+            self.weights.load(checkpoint, check_cancelled)
             if self.budget is not None:  # Or a first step would run out, with a less helpful error.
                 self.budget.count_blocks(1, self._temporary_bytes())
         except BaseException as error:
-            self.weights = {}
+            self.weights.clear()
             if self.budget is not None:
                 traceback.clear_frames(error.__traceback__)  # They hold what has been loaded.
                 self.budget.close()
             if isinstance(error, torch.OutOfMemoryError):
                 raise too_little_memory("the model") from None
             raise
-        self.frequencies = {
-            rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=self.device)
-            for rope in {attention.rope for attention in model.attentions}
-        }
         width = round_up(model.vocab_size, LOGITS_MULTIPLE)
         self._logits = torch.ones(MAX_STEP_DRAWS, width, device="cpu", dtype=torch.float32)
         self._kv: dict[Attention, Tensor] = {}
 
         self.description = f"torch back end, {compute.dtype}, {compute.device}"
-        self.weight_bytes = sum(weight.nbytes for weight in self.weights.values())
-        block_values = sum(_block_shape(attention).numel() for attention in model.attentions)
-        self.block_bytes = round_up(block_values * self.dtype.itemsize, mmap.PAGESIZE)
+        self.weight_bytes = self.weights.num_bytes
+        block_bytes = _attention.count_block_values(model) * self.dtype.itemsize
+        self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
+        self._recurrence = Recurrence(self.weights, model, self.block_bytes)
+        self.blocks_per_state = self._recurrence.blocks_per_state
         self.transient_bytes = _LIBRARY_BYTES
         if self.device.type == "cpu":
             self.transient_bytes += self._temporary_bytes()
@@ -78,32 +102,19 @@ class TorchBackend:
             return None
         return self.budget.count_blocks(self.block_bytes, self._temporary_bytes())
 
-    def _load(
-        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
-    ) -> dict[object, Tensor]:
-        weights: dict[object, Tensor] = {}
-        for norm in self.architecture.norms:
-            weights[norm] = torch.from_numpy(checkpoint.read_norm(norm)).to(self.device)
-        for linear in self.architecture.linears:
-            weight = torch.empty(
-                linear.outputs, linear.inputs, device=self.device, dtype=self.dtype
-            )
-            for first, piece in checkpoint.read_weight(linear):
-                check_cancelled()
-                weight[first : first + len(piece)] = torch.from_numpy(piece)
-            weights[linear] = weight
-            if linear.bias:
-                weights[linear, "bias"] = torch.from_numpy(checkpoint.read_bias(linear)).to(weight)
-        return weights
-
     def _temporary_bytes(self) -> int:
         """Return a bound on the tensors that are alive at once in a step, were all float32."""
         model = self.architecture
         row = 6 * model.hidden_size + max(
-            _temporary_values(layer.mixer) + _temporary_values(layer.feed_forward)
-            for layer in model.layers
+            sum(map(_temporary_values, layer.sublayers)) for layer in model.layers
         )
-        return 4 * (MAX_STEP_TOKENS * row + MAX_STEP_DRAWS * model.vocab_size)
+        if model.layer_embeddings:
+            row += 4 * model.layer_embeddings.projection.outputs
+        nets = model.sublayers_of(DeltaNet)
+        drafts = MAX_DRAFT_ROWS * sum(net.projection.outputs for net in nets)
+        state = 3 * max(map(count_state_values, nets), default=0)
+        logits = MAX_STEP_DRAWS * model.vocab_size * (2 if model.logit_cap else 1)
+        return 4 * (MAX_STEP_TOKENS * row + drafts + state + logits)
 
     def allocate(self, num_blocks: int) -> Pool:
         pool: HostPool | DevicePool
@@ -111,17 +122,10 @@ class TorchBackend:
             pool = HostPool(num_blocks, self.block_bytes)
         else:
             pool = DevicePool(num_blocks, self.block_bytes, self.device)
-        self._kv = self.view_blocks(torch.as_tensor(pool.blocks))
+        blocks = torch.as_tensor(pool.blocks)
+        self._kv = _attention.view_blocks(self.architecture, blocks.view(self.dtype))
+        self._recurrence.pool = blocks.view(torch.float32)
         return pool
-
-    def view_blocks(self, blocks: Tensor) -> dict[Attention, Tensor]:
-        """See a pool as each layer's ``[blocks, keys or values, positions, KV heads, dim]``."""
-        values, views, start = blocks.view(self.dtype), {}, 0
-        for attention in self.architecture.attentions:
-            shape = _block_shape(attention)
-            views[attention] = values[:, start : start + shape.numel()].view(len(blocks), *shape)
-            start += shape.numel()
-        return views
 
     def check_usable(self) -> None:
         """After some errors, such as an illegal address, CUDA refuses all work from the process."""
@@ -137,130 +141,100 @@ class TorchBackend:
 
     def close(self) -> None:
         self.weights.clear()
-        self._kv, self._logits = {}, torch.empty(0)
+        self._recurrence.forget_drafts()
+        self._kv, self._logits, self._recurrence.pool = {}, torch.empty(0), torch.empty(0)
         if self.budget is not None:
             self.budget.close()
 
     @torch.inference_mode()
     def forward(self, step: Step) -> NDArray[np.float32]:
-        model = self.architecture
-        embedding = self.weights[model.embedding]
-        states = {  # Of the spans that are still here, by index: [tokens, hidden_size].
-            i: embedding[self._ids(span.tokens[span.start :])] * model.embedding_scale
-            for i, span in enumerate(step.spans)
-            if span.start < len(span.tokens)
-        }
-        for layer in model.layers:
-            states = {i: state for i, state in states.items() if not step.left[i]}
-            if not states:
-                break
-            spans = [step.spans[i] for i in states]
-            x = torch.cat(list(states.values()))
-            x = x + self._update(layer.mixer, x, spans)
-            x = x + self._update(layer.feed_forward, x, spans)
-            sizes = [len(state) for state in states.values()]
-            states = dict(zip(states, torch.split(x, sizes), strict=True))
-
+        self._recurrence.forget_drafts()
         ends = np.cumsum([span.num_draws for span in step.spans]).tolist()
-        draws = {i: step.spans[i].num_draws for i in states if step.spans[i].num_draws}
-        if draws:
-            x = torch.cat([states[i][-count:] for i, count in draws.items()])
-            logits = self.linear(self._norm(x, model.final_norm), model.head)
-            for i, rows in zip(draws, torch.split(logits, list(draws.values())), strict=True):
-                self._logits[ends[i] - len(rows) : ends[i], : model.vocab_size] = rows
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # Only now may the blocks go to someone else.
+        if rows := self._run_layers(step):
+            self._write_logits(rows, ends)
+        self._wait()
         return self._logits.numpy()[: ends[-1]]
 
-    def _update(self, sublayer: Sublayer, x: Tensor, spans: Sequence[Span]) -> Tensor:
-        """Return what a sublayer adds to the residual stream *x*."""
-        x = self._norm(x, sublayer.input_norm)
+    @torch.inference_mode()
+    def settle(self, drafts: Step) -> None:
+        self._recurrence.settle(drafts.spans)
+        self._wait()
+
+    def _wait(self) -> None:
+        """Only once the device has finished may the step's blocks go to someone else."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _run_layers(self, step: Step) -> _Rows | None:
+        spans = {i: span for i, span in enumerate(step.spans) if span.start < len(span.tokens)}
+        if not spans:
+            return None
+        rows = self._embed(spans)
+        for layer in self.architecture.layers:
+            if not (staying := [i for i in rows.spans if not step.left[i]]):
+                return None
+            if len(staying) < len(rows.spans):
+                rows = rows.keep(staying)
+            for sublayer in layer.sublayers:
+                rows.stream.add_(self._update(sublayer, rows), alpha=self.architecture.update_scale)
+            if layer.scale:
+                rows.stream.mul_(self.weights[layer.scale])
+        return rows
+
+    def _embed(self, spans: dict[int, Span]) -> _Rows:
+        model, weights = self.architecture, self.weights
+        ids = [token for span in spans.values() for token in span.tokens[span.start :]]
+        tokens = _attention.to_device(ids, self.device)
+        x = weights[model.embedding][tokens] * model.embedding_scale
+        if extra := model.layer_embeddings:
+            return _Rows(spans, x, _feed_forwards.embed_for_layers(weights, extra, tokens, x))
+        return _Rows(spans, x, x[:, :0])
+
+    def _update(self, sublayer: Sublayer, rows: _Rows) -> Tensor:
+        """Return what a sublayer adds to the residual stream."""
+        weights = self.weights
+        x = weights.norm(rows.stream, sublayer.input_norm)
         match sublayer:
             case Attention():
-                x = self._attention(sublayer, x, spans)
+                spans = list(rows.spans.values())
+                x = _attention.attend(weights, sublayer, x, spans, self._kv[sublayer])
+            case DeltaNet():
+                x = self._recurrence.mix(sublayer, x, rows.spans)
             case GatedMlp():
-                x = self._gated_mlp(sublayer, x)
+                x = _feed_forwards.gated_mlp(weights, sublayer, x)
+            case Experts():
+                x = _feed_forwards.mixture(weights, sublayer, x, rows.stream)
+            case LayerEmbedding():
+                x = _feed_forwards.layer_embedding(weights, sublayer, x, rows.layer_embeddings)
             case _:
                 assert_never(sublayer)
-        return self._norm(x, sublayer.output_norm)
+        return weights.norm(x, sublayer.output_norm)
 
-    def _gated_mlp(self, mlp: GatedMlp, x: Tensor) -> Tensor:
-        gate, up = self.linear(x, mlp.gate_up).chunk(2, dim=-1)
-        if mlp.activation == "gelu":
-            gate = functional.gelu(gate, approximate="tanh")
-        else:
-            gate = functional.silu(gate)
-        return self.linear(gate * up, mlp.down)
-
-    def _attention(self, attention: Attention, x: Tensor, spans: Sequence[Span]) -> Tensor:
-        qkv = self.linear(x, attention.qkv).view(len(x), -1, attention.head_dim)
-        heads = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
-        q, k, v = torch.split(qkv, heads, dim=1)
-        # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
-        # value is stored as zeros under a key of NaN, which only later positions see.
-        is_spoiled = ~v.isfinite().all(-1, keepdim=True)
-        k.masked_fill_(is_spoiled, torch.nan)
-        v.masked_fill_(is_spoiled, 0)
-        sizes = [len(span.tokens) - span.start for span in spans]
-        pieces = zip(spans, *(torch.split(each, sizes) for each in (q, k, v)), strict=True)
-        attended = torch.cat([self._attend(attention, *piece) for piece in pieces])
-        return self.linear(attended, attention.output)
-
-    def _attend(self, attention: Attention, span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Store one span's new keys and values, then attend over all that it has."""
-        kv, window = self._kv[attention], attention.window or len(span.tokens)
-        positions = torch.arange(len(span.tokens), device=self.device)
-        blocks, slots = self._ids(span.blocks)[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-        new = positions[span.start :]
-        q_norm, k_norm = attention.head_norms or (None, None)
-        k = self._rotate(self._norm(k, k_norm), new, attention.rope)
-        kv[blocks[new], 0, slots[new]] = k.to(self.dtype)
-        kv[blocks[new], 1, slots[new]] = v
-
-        q = self._rotate(self._norm(q, q_norm), new, attention.rope) * attention.scale
-        q = q.view(len(q), attention.num_kv_heads, attention.group_size, attention.head_dim)
-        attended = torch.zeros_like(q)
-        # The log of the softmax's denominator. It starts finite, since a page may be out of sight.
-        log_total = torch.full_like(q[..., :1], -1e30)
-        for page in torch.split(positions[max(0, span.start - window + 1) :], _PAGE_TOKENS):
-            k, v = kv[blocks[page], :, slots[page]].float().unbind(1)  # [page, KV heads, dim]
-            scores = torch.einsum("thgd,phd->thgp", q, k)
-            ages = new[:, None, None, None] - page
-            scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
-            before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
-            attended *= (before - log_total).exp()
-            attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
-        return attended.flatten(1).to(self.dtype)
-
-    def _rotate(self, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-        angles = positions[:, None, None] * self.frequencies[rope]  # [tokens, 1, pairs]
-        cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, angles.shape[-1]
-        a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
-
-    def _norm(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
-        if norm is None:
-            return x
-        normed = functional.rms_norm(x.float(), [norm.size], self.weights[norm], norm.epsilon)
-        return normed.to(x.dtype)
-
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return functional.linear(x, self.weights[linear], self.weights.get((linear, "bias")))
-
-    def _ids(self, ids: Sequence[int]) -> Tensor:
-        return torch.tensor(np.asarray(ids), dtype=torch.int64, device=self.device)
-
-
-def _block_shape(attention: Attention) -> torch.Size:
-    return torch.Size((2, BLOCK_TOKENS, attention.num_kv_heads, attention.head_dim))
+    def _write_logits(self, rows: _Rows, ends: list[int]) -> None:
+        """Put each span's logits just before its entry of *ends*."""
+        model, streams = self.architecture, rows.split(rows.stream)
+        if not (draws := {i: span.num_draws for i, span in rows.spans.items() if span.num_draws}):
+            return
+        x = torch.cat([streams[i][-count:] for i, count in draws.items()])
+        logits = self.weights.linear(self.weights.norm(x, model.final_norm), model.head)
+        if cap := model.logit_cap:
+            logits = logits.float().div_(cap).tanh_().mul_(cap)
+        for i, own in zip(draws, torch.split(logits, list(draws.values())), strict=True):
+            self._logits[ends[i] - len(own) : ends[i], : model.vocab_size] = own
 
 
 def _temporary_values(sublayer: Sublayer) -> int:
     """Return a bound on the values that a sublayer holds at once for each token."""
     match sublayer:
         case Attention():
-            return sublayer.num_heads * (3 * _PAGE_TOKENS + 12 * sublayer.head_dim)
-        case GatedMlp():
+            return sublayer.num_heads * (3 * _attention.PAGE_TOKENS + 12 * sublayer.head_dim)
+        case DeltaNet():
+            return (6 + sublayer.num_taps) * sublayer.projection.outputs
+        case GatedMlp() | LayerEmbedding():
             return 4 * sublayer.size
+        case Experts(routed=routed, shared=shared):
+            one_expert = 8 * routed.size + 4 * routed.down.outputs
+            own = sublayer.num_chosen * one_expert + 3 * sublayer.num_experts
+            return own + (_temporary_values(shared) if shared else 0)
         case _:
             assert_never(sublayer)

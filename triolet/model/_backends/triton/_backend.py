@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Ids, Step
+from triolet.model._backends.torch._attention import view_blocks
 from triolet.model._backends.torch._backend import TorchBackend
 from triolet.model._backends.torch._device_memory import DevicePool
 from triolet.model._backends.triton._attention import DECODE_ROWS, PREFILL_ROWS, attend, tile_tokens
@@ -25,7 +26,8 @@ from triolet.model._backends.triton._rows import (
     rotate_and_store,
 )
 from triolet.model._backends.triton._sampler import DeviceSampler
-from triolet.model._spec._layers import Attention, GatedMlp, Layer, RmsNorm
+from triolet.model._spec._layers import Attention, GatedMlp, Layer
+from triolet.model._spec._weights import RmsNorm
 
 _LIBRARY_BYTES = 256 << 20  # CUDA loads a library's kernel only when a shape first calls for it.
 
@@ -61,6 +63,7 @@ class TritonBackend:
     """Computes with the weights of *reference*, which it closes when it is closed itself."""
 
     name = "triton"
+    blocks_per_state = 0
 
     def __init__(self, reference: TorchBackend) -> None:
         self._reference, self._device = reference, reference.device
@@ -90,7 +93,7 @@ class TritonBackend:
         self._graphs.clear()  # They hold the address of the earlier pool.
         self._kv, self._spare_block = {}, num_blocks
         pool = DevicePool(num_blocks + 1, self.block_bytes, self._device)
-        self._kv = self._reference.view_blocks(pool.blocks)
+        self._kv = view_blocks(self._model, pool.blocks.view(self._reference.dtype))
         for size in reversed(self._sizes.graphs):  # The smaller reuse the memory of the largest.
             batch = make_batch((), (), 1)
             pad_batch(batch, size, self._spare_block)
@@ -186,22 +189,22 @@ class TritonBackend:
         self, attention: Attention, batch: Batch[Tensor], x: Tensor, rows: int
     ) -> Tensor:
         reference, kv, rope = self._reference, self._kv[attention], attention.rope
-        frequencies = reference.frequencies[rope] if rope.frequencies else None
-        q_norm, k_norm = map(self._load_norm, attention.head_norms or (None, None))
-        qkv = reference.linear(x, attention.qkv)
+        frequencies = reference.weights[rope] if rope.frequencies else None
+        q_norm, k_norm = map(self._load_norm, (attention.query_norm, attention.key_norm))
+        qkv = reference.weights.linear(x, attention.qkv)
         queries = rotate_and_store(attention, batch, qkv, kv, frequencies, q_norm, k_norm)
         attended = attend(attention, batch, queries, kv, rows, self._sizes.programs)
-        return reference.linear(attended, attention.output)
+        return reference.weights.linear(attended, attention.output)
 
     def _gated_mlp(self, mlp: GatedMlp, x: Tensor) -> Tensor:
-        gate_up = self._reference.linear(x, mlp.gate_up)
-        return self._reference.linear(activate(gate_up, mlp.activation), mlp.down)
+        gate_up = self._reference.weights.linear(x, mlp.gate_up)
+        return self._reference.weights.linear(activate(gate_up, mlp.activation), mlp.down)
 
     def _head(self, batch: Batch[Tensor], residual: _Residual) -> None:
         if num_draws := len(batch.draws):
             _, normed = self._add_and_norm(residual, self._model.final_norm)
             rows = normed.index_select(0, batch.draws)
-            self._logits[:num_draws] = self._reference.linear(rows, self._model.head)
+            self._logits[:num_draws] = self._reference.weights.linear(rows, self._model.head)
 
     def _add_and_norm(self, residual: _Residual, norm: RmsNorm) -> tuple[Tensor, Tensor]:
         x, update, update_norm = residual

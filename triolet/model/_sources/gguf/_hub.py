@@ -7,8 +7,8 @@ from pathlib import Path
 
 from triolet._errors import StartupError
 from triolet.model._sources import _hub
-from triolet.model._sources._safetensors import ENTRY_FILES
 from triolet.model._sources.gguf._names import label, list_models, list_shards, select
+from triolet.model._sources.safetensors._source import ENTRY_FILES
 
 DEFAULT_QUANT = "Q4_K_M"
 _LISTING_SECONDS = 10

@@ -16,7 +16,8 @@ from triolet.model._sources.gguf._header import TensorEntry
 from triolet.model._sources.gguf._shards import Shards
 from triolet.model._sources.gguf._types import can_widen
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._layers import Attention, GatedMlp, Linear, RmsNorm, Sublayer
+from triolet.model._spec._layers import Attention, GatedMlp, Sublayer
+from triolet.model._spec._weights import Linear, RmsNorm
 
 EMBEDDING, HEAD = "token_embd", "output"
 # These tensors are settings, and go into the config. Each divides the frequencies of RoPE.
@@ -51,8 +52,7 @@ class GgufSource:
         if unused := sorted(shards.tensors.keys() - used - ROPE_TENSORS.keys()):
             raise self._metadata.unsupported(f"the tensor {unused[0]!r}")
         for norm in architecture.norms:
-            if norm.offset:
-                name = f"{norm.module}.weight"
+            if norm.offset and (name := norm.weight or ""):
                 self._entries[name] = _without_offset(self._entries[name], norm.offset)
         self._interleaved_heads = {  # The size of a head, for each tensor that was reordered.
             f"{module}.{kind}": attention.head_dim
@@ -123,7 +123,7 @@ def _name_parts(sublayer: Sublayer) -> Iterator[tuple[str, str]]:
     match sublayer:
         case Attention(qkv=qkv):
             names = ["attn_qkv"] if len(qkv.parts) == 1 else ["attn_q", "attn_k", "attn_v"]
-            query_norm, key_norm = sublayer.head_norms or (None, None)
+            query_norm, key_norm = sublayer.query_norm, sublayer.key_norm
             yield from _pair(sublayer.input_norm, "attn_norm")
             yield from _pair(qkv, *names)
             yield from _pair(query_norm, "attn_q_norm")
@@ -143,5 +143,5 @@ def _name_parts(sublayer: Sublayer) -> Iterator[tuple[str, str]]:
 def _pair(part: Linear | RmsNorm | None, *names: str) -> Iterator[tuple[str, str]]:
     if isinstance(part, Linear):
         yield from zip((module for module, _ in part.parts), names, strict=True)
-    elif part is not None:
-        yield part.module, names[0]
+    elif part is not None and part.weight:
+        yield part.weight.removesuffix(".weight"), names[0]

@@ -33,6 +33,12 @@ def find_format(number: int) -> StoredFormat | None:
     return StoredFormat(kind.name, chunk_values, chunk_bytes, widen)
 
 
+def format_named(name: str) -> StoredFormat:
+    stored = find_format(gguf.GGMLQuantizationType[name])
+    assert stored is not None
+    return stored
+
+
 def can_widen(stored: StoredFormat) -> bool:
     """The package lists some types that it can't turn into floats, such as plain integers."""
     try:

@@ -8,21 +8,45 @@ from typing import Any
 from triolet._errors import StartupError
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._config import Config
-from triolet.model._spec.families import gemma3, llama, mistral, phi3, qwen, smollm3
+from triolet.model._spec.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 
 FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
+    "ministral3": mistral.ministral3,
+    "mistral3": mistral.mistral3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5_text,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe_text,
     "phi3": phi3.phi3,
     "smollm3": smollm3.smollm3,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
 }
 """The family for each ``model_type``."""
-
-_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 def describe(
@@ -37,20 +61,12 @@ def describe(
         StartupError: If it is a model that no back end would compute correctly.
     """
     config, name = Config(values, max_context), str(values.get("model_type"))
-    if config.get("quantization_config"):
-        raise StartupError(
-            "the checkpoint is already quantized; use the original one, with --quantize int8 "
-            "to make it smaller"
-        )
     if name not in FAMILIES:
         raise StartupError(
             f"the architecture {name!r} is not supported; choose a model whose config.json has "
             f"one of these as its model_type: {', '.join(FAMILIES)}"
         )
     try:
-        for key in _UNSUPPORTED:
-            if config.get(key) or config.section("text_config").get(key):
-                raise StartupError(f"the model's {key} is not supported; choose another model")
         return FAMILIES[name](config)
     except KeyError as error:
         raise StartupError(f"{origin} lacks {error}; restore the model's own file") from None

@@ -1,7 +1,15 @@
 """This family is Gemma 3, by itself or as the text part of a model that also sees images."""
 
+from triolet._errors import StartupError
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._builders import attention, decoder, gated_mlp, read_rope, sliding_layers
+from triolet.model._spec._builders import (
+    attention,
+    decoder,
+    gated_mlp,
+    read_activation,
+    read_rope,
+    sliding_layers,
+)
 from triolet.model._spec._config import Config
 
 _DEFAULTS = {
@@ -17,6 +25,7 @@ _DEFAULTS = {
     "rope_local_base_freq": 10_000,
     "tie_word_embeddings": True,
 }
+_UNSUPPORTED = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
 
 
 def gemma3(config: Config) -> Architecture:
@@ -30,6 +39,8 @@ def gemma3_text(config: Config) -> Architecture:
 
     Each sublayer has a norm on both sides, and all norms are stored as offsets from 1.
     """
+    for key in filter(config.get, _UNSUPPORTED):
+        raise StartupError(f"the model's {key} is not supported; choose another model")
     config = config.with_defaults(**_DEFAULTS)
     period, ropes = config.count("sliding_window_pattern", 6), config.section("rope_parameters")
     is_local = sliding_layers(config, otherwise=lambda number: (number + 1) % period != 0)
@@ -53,7 +64,7 @@ def gemma3_text(config: Config) -> Architecture:
     )
     mlp = gated_mlp(
         config,
-        activation_key="hidden_activation",
+        activation=read_activation(config, "hidden_activation"),
         input_norm="pre_feedforward_layernorm",
         output_norm="post_feedforward_layernorm",
         norm_offset=1,

@@ -1,8 +1,16 @@
-"""This family is Qwen2, Qwen2.5 and the models of Qwen3 that have no experts."""
+"""This family is Qwen2, Qwen2.5 and Qwen3."""
 
 from triolet.model._spec._architecture import Architecture
-from triolet.model._spec._builders import ByLayer, attention, decoder, gated_mlp, sliding_layers
+from triolet.model._spec._builders import (
+    ByLayer,
+    attention,
+    decoder,
+    experts,
+    gated_mlp,
+    sliding_layers,
+)
 from triolet.model._spec._config import Config
+from triolet.model._spec._layers import FeedForward
 
 _DEFAULTS = {
     "max_position_embeddings": 32_768,
@@ -29,8 +37,34 @@ def qwen3(config: Config) -> Architecture:
     return decoder(config, mixer=mixer, feed_forward=gated_mlp(config))
 
 
+def qwen3_moe(config: Config) -> Architecture:
+    """This is Qwen3 with a mixture of experts in place of the MLP, in all layers or in some."""
+    config = config.with_defaults(
+        **_DEFAULTS | {"num_key_value_heads": 4}, num_experts=128, num_experts_per_tok=8
+    )
+    bias, normalizes = bool(config.get("attention_bias")), bool(config.get("norm_topk_prob"))
+    mixer = attention(
+        config,
+        slides=lambda number: _has_window(config),
+        head_norms=True,
+        qkv_bias=bias,
+        output_bias=bias,
+    )
+
+    def feed_forward(number: int) -> FeedForward:
+        is_listed = number in (config.get("mlp_only_layers") or ())
+        if is_listed or (number + 1) % config.count("decoder_sparse_step", 1):
+            return gated_mlp(config)(number)
+        return experts(config, size_key="moe_intermediate_size", normalizes=normalizes)(number)
+
+    return decoder(config, mixer=mixer, feed_forward=feed_forward)
+
+
+def _has_window(config: Config) -> bool:
+    return bool(config.get("use_sliding_window") and config.get("sliding_window"))
+
+
 def _slides(config: Config) -> ByLayer[bool]:
     """If the window is in use at all, the layers from ``max_window_layers`` on have it."""
-    has_window = bool(config.get("use_sliding_window") and config.get("sliding_window"))
-    first = config.get("max_window_layers")
+    has_window, first = _has_window(config), config.get("max_window_layers")
     return sliding_layers(config, otherwise=lambda number: has_window and number >= first)

@@ -12,6 +12,7 @@ from triolet.model._backends.cpu.formats._panels import (
     Floats,
     PackedFormat,
     Words,
+    copy,
     first_word,
     plan_fetching,
     strip_kernel,
@@ -61,6 +62,12 @@ def _encode(inputs: Any, row: int, source: Floats, size: int) -> None:
         v.store(x.values, (i // GROUP, row, i % GROUP), v.load(source, i))
 
 
+def _copy_row(inputs: Any, source: int, target: int, size: int) -> None:
+    values = inputs.floats.values
+    for group in range(size // GROUP):
+        copy(values[group, source], values[group, target], GROUP)
+
+
 @tiles.for_any_rows(tiles.TALLEST)
 def _multiply_tile(zeros: Any, x: FloatInputs, weights: Words, out: Floats, job: Any) -> None:
     row, column, start, gap, lines, tile, num_tiles = job
@@ -94,5 +101,6 @@ BFLOAT16 = PackedFormat(
     pack=_pack,
     unpack_row=_unpack_row,
     encode=_encode,
+    copy_row=_copy_row,
     multiply_strip=_multiply_strip,
 )

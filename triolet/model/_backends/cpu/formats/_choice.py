@@ -14,7 +14,8 @@ from triolet.model._backends.cpu.formats._levels import level_format
 from triolet.model._backends.cpu.formats._panels import STRIP, PackedFormat
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._formats import StoredFormat
-from triolet.model._spec._layers import Linear
+from triolet.model._spec._layers import Experts
+from triolet.model._spec._weights import Linear
 
 Formats: TypeAlias = Mapping[Linear, Mapping[Linear, PackedFormat]]
 """Cuts each weight into *matrices*, which are runs of its parts that have one format."""
@@ -22,21 +23,29 @@ Formats: TypeAlias = Mapping[Linear, Mapping[Linear, PackedFormat]]
 
 def choose_formats(checkpoint: Checkpoint, quantize: str | None) -> Formats:
     """Keep each quantized tensor as it is if there are kernels for it, and convert the others."""
-    converted = INT8 if quantize else BFLOAT16
+    model = checkpoint.architecture
+    routers = {each.router for each in model.sublayers_of(Experts)}  # Rounding changes choices.
+    return {
+        linear: _cut(checkpoint, linear, INT8 if quantize and linear not in routers else BFLOAT16)
+        for linear in model.linears
+    }
 
+
+def _cut(
+    checkpoint: Checkpoint, linear: Linear, converted: PackedFormat
+) -> Mapping[Linear, PackedFormat]:
     def format_of(part: tuple[str, int]) -> PackedFormat:
         return _own_format(checkpoint.source.format_of(f"{part[0]}.weight")) or converted
 
-    def cut(linear: Linear) -> Mapping[Linear, PackedFormat]:
-        runs = itertools.groupby(linear.parts, format_of)
-        matrices = {attrs.evolve(linear, parts=tuple(parts)): packed for packed, parts in runs}
-        *earlier, _ = matrices
-        # Two formats can't share a strip, and int8 can't share its inputs.
-        if any(each.outputs % STRIP or INT8 in matrices.values() for each in earlier):
-            return {linear: converted}
-        return matrices
-
-    return {linear: cut(linear) for linear in checkpoint.architecture.linears}
+    matrices, rest = {}, linear.parts
+    for packed, run in itertools.groupby(linear.parts, format_of):
+        matrix = attrs.evolve(linear, parts=tuple(run))
+        if matrix.parts != rest and matrix.outputs % STRIP:  # Two formats can't share a strip.
+            matrices[attrs.evolve(linear, parts=rest)] = converted
+            break
+        matrices[matrix], rest = packed, rest[len(matrix.parts) :]
+    # int8 overwrites the floats that it encodes, so no other format can follow it.
+    return {linear: converted} if INT8 in matrices.values() else matrices
 
 
 def _own_format(stored: StoredFormat) -> PackedFormat | None:

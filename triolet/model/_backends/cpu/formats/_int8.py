@@ -16,6 +16,7 @@ from triolet.model._backends.cpu.formats._panels import (
     Floats,
     PackedFormat,
     Words,
+    copy,
     first_word,
     plan_fetching,
     strip_kernel,
@@ -109,6 +110,14 @@ def _encode(inputs: Any, row: int, source: Floats, size: int) -> None:
         x.offsets[row, group] = -ZERO_POINT * v.lane_sum(total)
 
 
+def _copy_row(inputs: Any, source: int, target: int, size: int) -> None:
+    x = inputs.int8
+    for group in range(size // GROUP):
+        copy(x.values[group, source], x.values[group, target], GROUP)
+        x.scales[target, group] = x.scales[source, group]
+        x.offsets[target, group] = x.offsets[source, group]
+
+
 @tiles.for_any_rows(tiles.TALLEST_INT8)
 def _multiply_tile(zeros: Any, x: Int8Inputs, weights: Words, out: Floats, job: Any) -> None:
     row, column, start, gap, lines, tile, num_tiles = job
@@ -150,5 +159,6 @@ INT8 = PackedFormat(
     pack=_pack,
     unpack_row=_unpack_row,
     encode=_encode,
+    copy_row=_copy_row,
     multiply_strip=_multiply_strip,
 )

@@ -17,6 +17,7 @@ from triolet.model._backends.cpu.formats._panels import (
     Floats,
     PackedFormat,
     Words,
+    copy,
     first_word,
     locate_strip,
 )
@@ -83,6 +84,11 @@ def _encode(inputs: Any, row: int, source: Floats, size: int) -> None:
         words[record + levels.HALF_START + 1] = -levels.HALF_ZERO * (total - half)
 
 
+def _copy_row(inputs: Any, source: int, target: int, size: int) -> None:
+    records = inputs.levels.records
+    copy(records[source], records[target], size // GROUP_INPUTS * RECORD_WORDS)
+
+
 def _multiply_strip(
     kind: LevelType, inputs: Any, weights: Words, out: Floats, matrix: Any, job: Any
 ) -> None:
@@ -116,5 +122,6 @@ def level_format(kind: LevelType) -> PackedFormat:
         pack=_pack,
         unpack_row=_unpack_row,
         encode=_encode,
+        copy_row=_copy_row,
         multiply_strip=_multiply_strip,
     )

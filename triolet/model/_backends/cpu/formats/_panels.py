@@ -41,13 +41,14 @@ class PackedFormat:
     compiled only when a model first uses it, and the forward pass once for all mixtures.
 
     Attributes:
-        variant: The first argument of all kernels but *encode*, for formats that share theirs.
+        variant: The first argument of the kernels that touch weights, for formats that share them.
         chunk_inputs: A panel has *chunk_lines* lines for every so many inputs.
         stored_chunk_bytes: If the format is packed from a file's own bytes, their number for one
             output's share of a chunk. Otherwise it is packed from floats.
         pack: Writes some outputs' weights, from padded rows that it may overwrite.
         unpack_row: Reads one output's weights back, which is how a token is embedded.
         encode: Makes one row of inputs, from floats that only int8's overwrites.
+        copy_row: Copies one row of inputs to another, which is quicker than making it again.
         multiply_strip: Computes one strip of outputs for a range of rows.
     """
 
@@ -60,6 +61,7 @@ class PackedFormat:
     pack: Callable[..., None]
     unpack_row: Callable[..., None]
     encode: Callable[..., None]
+    copy_row: Callable[..., None]
     multiply_strip: Callable[..., None]
 
 
@@ -84,6 +86,13 @@ def share(first: int, end: int, index: int, count: int) -> tuple[int, int]:
     """Return the start and length of one of *count* even parts of a range."""
     start = (end - first) * index // count
     return first + start, (end - first) * (index + 1) // count - start
+
+
+@inline
+def copy(source: NDArray[Any], target: NDArray[Any], count: int) -> None:
+    """Numba's own assignment to a slice may allocate, which kernels can't."""
+    for i in range(count):
+        target[i] = source[i]
 
 
 @inline

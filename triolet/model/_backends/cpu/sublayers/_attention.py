@@ -56,6 +56,7 @@ class AttentionItem(NamedTuple):
     head_dim: int
     offset: int  # Of the KV head in a block, in words.
     block_words: int
+    sinks: Floats  # For each query head, the score of its sink. It is empty if there are none.
 
 
 def head_words(head_dim: int) -> int:
@@ -124,6 +125,9 @@ def attend(
             v.store(sums, (query, i), v.splat(0))
         v.store(totals, (query, 0), v.splat(0))
         tops[query] = -1e30  # Finite, since a query may see nothing of a chunk.
+        if len(item.sinks):  # A sink is a first position, whose weight starts as 1.
+            tops[query] = item.sinks[item.first_head + head] * v.LOG2_E
+            totals[query, 0] = 1
 
     num_tiles = (num_queries + tiles.TALLEST - 1) // tiles.TALLEST
     for chunk in range(max(0, item.position + 1 - item.window) // CHUNK * CHUNK, end, CHUNK):

@@ -1,0 +1,1 @@
+"""The kernels that belong to one kind of sublayer."""

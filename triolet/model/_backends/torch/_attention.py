@@ -1,0 +1,103 @@
+"""Paged attention, one span at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triolet._protocol import BLOCK_TOKENS, Span
+from triolet.model._backends.torch._weights import Weights
+from triolet.model._spec._architecture import Architecture
+from triolet.model._spec._layers import Attention, Rope
+
+PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
+
+
+def count_block_values(model: Architecture) -> int:
+    return sum(_block_shape(attention).numel() for attention in model.attentions)
+
+
+def view_blocks(model: Architecture, values: Tensor) -> dict[Attention, Tensor]:
+    """See a pool as each layer's ``[blocks, keys or values, positions, KV heads, dim]``."""
+    views, start = {}, 0
+    for attention in model.attentions:
+        shape = _block_shape(attention)
+        views[attention] = values[:, start : start + shape.numel()].view(len(values), *shape)
+        start += shape.numel()
+    return {each: views[each.keys_from or each] for each in model.sublayers_of(Attention)}
+
+
+def to_device(ids: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor(np.asarray(ids), dtype=torch.int64, device=device)
+
+
+def attend(
+    weights: Weights, attention: Attention, x: Tensor, spans: Sequence[Span], kv: Tensor
+) -> Tensor:
+    """Store the spans' new keys and values in *kv*, and attend over all that each one has."""
+    qkv = weights.linear(x, attention.qkv).view(len(x), -1, attention.head_dim)
+    width = attention.num_heads * (1 + attention.is_gated)
+    sizes, results = [len(span.tokens) - span.start for span in spans], []
+    for span, own in zip(spans, torch.split(qkv, sizes), strict=True):
+        positions = torch.arange(len(span.tokens), device=x.device)
+        blocks = to_device(span.blocks, x.device)[positions // BLOCK_TOKENS]
+        new = positions[span.start :]
+        if attention.keys_from is None:
+            keys_and_values = _keys_and_values(weights, attention, own[:, width:], new)
+            kv[blocks[new], :, new % BLOCK_TOKENS] = keys_and_values
+        queries = own[:, : width : 1 + attention.is_gated]
+        results.append(_read(weights, attention, queries, positions, blocks, kv))
+    attended = torch.cat(results)
+    if attention.is_gated:
+        attended *= qkv[:, 1:width:2].flatten(1).sigmoid()
+    return weights.linear(attended, attention.output)
+
+
+def _keys_and_values(weights: Weights, attention: Attention, heads: Tensor, new: Tensor) -> Tensor:
+    k, v = heads.chunk(2, dim=1)
+    k = _rotate(weights, weights.norm(k, attention.key_norm), new, attention.rope).to(v.dtype)
+    v = weights.norm(v, attention.value_norm)
+    # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
+    # value is stored as zeros under a key of NaN, which only later positions see.
+    is_spoiled = ~v.isfinite().all(-1, keepdim=True)
+    return torch.stack([k.masked_fill(is_spoiled, torch.nan), v.masked_fill(is_spoiled, 0)], dim=1)
+
+
+def _read(
+    weights: Weights, attention: Attention, q: Tensor, positions: Tensor, blocks: Tensor, kv: Tensor
+) -> Tensor:
+    """Attend from the last of the *positions*, given the block that each position is in."""
+    start, window = len(positions) - len(q), attention.window or len(positions)
+    new = positions[start:]
+    q = _rotate(weights, weights.norm(q, attention.query_norm), new, attention.rope)
+    if growth := attention.query_growth:
+        q *= 1 + growth.rate * (new // growth.period).log1p()[:, None, None]
+    q = (q * attention.scale).view(len(q), attention.num_kv_heads, -1, attention.head_dim)
+    attended = torch.zeros_like(q)
+    # The log of the softmax's denominator. It starts finite, since a page may be out of sight.
+    log_total = torch.full_like(q[..., :1], -1e30)
+    if attention.sinks:
+        log_total[:] = weights[attention.sinks].view(log_total.shape[1:])
+    for page in torch.split(positions[max(0, start - window + 1) :], PAGE_TOKENS):
+        k, v = kv[blocks[page], :, page % BLOCK_TOKENS].float().unbind(1)  # [page, KV heads, dim]
+        scores = torch.einsum("thgd,phd->thgp", q, k)
+        ages = new[:, None, None, None] - page
+        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+        before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
+        attended *= (before - log_total).exp()
+        attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
+    return attended.flatten(1).to(kv.dtype)
+
+
+def _rotate(weights: Weights, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    angles = positions[:, None, None] * weights[rope]  # [tokens, 1, pairs]
+    cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, angles.shape[-1]
+    a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _block_shape(attention: Attention) -> torch.Size:
+    return torch.Size((2, BLOCK_TOKENS, attention.num_kv_heads, attention.head_dim))

@@ -1,0 +1,1 @@
+"""Reads tensors from safetensors files, as ``transformers`` saves them."""
