@@ -309,14 +309,22 @@ async def test_after_a_step_that_raises_replies_go_back_to_their_snapshots(autoj
     assert 0 < count_rows(worker) - 3 * 299 <= 3 * 17
 
 
-async def test_a_request_that_breaks_every_step_fails_alone_without_snapshots(autojump_clock):
-    """Going back to the start takes it away from the token that is to blame, for several steps."""
+async def test_replies_end_even_if_every_step_that_they_share_raises(autojump_clock):
+    """After each failure it takes a reply several steps to get back to where it was."""
+    worker = hybrid(step_tokens=5)
+    fail_with_torn_states(worker, lambda step: len(step.spans) > 1)
+    with trio.fail_after(10):
+        async with open_fake_runtime(worker) as runtime, trio.open_nursery() as nursery:
+            for seed in range(2):
+                nursery.start_soon(check_reply, runtime, text(13, seed), 20)
 
+
+async def test_a_request_that_breaks_every_step_fails_alone(autojump_clock):
     async def break_steps():
         with pytest.raises(triolet.GenerationError):
             await runtime.generate([*text(200, 1), 0, 1])
 
-    worker = hybrid(num_blocks=3 * STATE + 1, step_tokens=32)
+    worker = hybrid(step_tokens=32)
     fail_with_torn_states(worker, lambda step: any(0 in span.tokens for span in step.spans))
     async with open_fake_runtime(worker) as runtime:
         async with trio.open_nursery() as nursery:
@@ -369,6 +377,16 @@ async def test_snapshots_expire_and_their_blocks_go_with_them(autojump_clock):
         assert (runtime.statistics().blocks.cached, len(worker.trimmed)) == (6 + STATE,) * 2
         await trio.sleep(50)
         assert runtime.statistics().blocks.cached == 0
+
+
+async def test_a_long_chat_keeps_its_system_prompt_for_other_users(autojump_clock):
+    messages = [text(100, 0), text(50, 1)]
+    async with open_fake_runtime(hybrid(), cache_ttl="1m") as runtime:
+        for turn in range(2, 6):
+            await check_reply(runtime, chat(*messages), 1)
+            messages += [text(50, -turn), text(50, turn)]
+            await trio.sleep(50)
+        assert await count_cached(runtime, chat(messages[0], [1])) == 96
 
 
 async def test_a_snapshot_does_not_expire_while_its_request_is_open(autojump_clock):

@@ -136,6 +136,12 @@ class SnapshotCache(PrefixCache):
         else:
             self.discard(snapshot)
 
+    def renew_snapshot(self, node: Node, now: float) -> None:
+        """Count the snapshot of a node that the caller holds as having just been used."""
+        snapshot = self.hold_snapshot(node)
+        self.stop_reading(snapshot)
+        self.release_snapshot(snapshot, now)
+
     def take_back(self, snapshot: Snapshot) -> Ids:
         """Forget a snapshot, and return its blocks, which the caller may write to."""
         if self._is_findable(snapshot):

@@ -112,6 +112,9 @@ class StateLease(Lease):
         self.state = array("i")
         self._provisional, self._state_position, self._is_restored = None, None, False
         now = self._clock()
+        # The first on its path is likely a system prompt's, which later turns of a chat never read.
+        if first := next(filter(self._cache.has_snapshot, self._shared), None):
+            self._cache.renew_snapshot(first, now)
         while self._held:  # The earliest is released last, since more prompts can use it.
             self._cache.release_snapshot(self._held.pop(), now)
         super().empty()
