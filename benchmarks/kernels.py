@@ -1,4 +1,4 @@
-"""Time the cpu back end's steps, beside this machine's limits measured in the same run.
+"""Time a dense model's steps on the cpu back end, beside this machine's limits in the same run.
 
 python -m benchmarks.kernels [MODEL] [--quantize int8] [--threads N] [--steps REGEX]
 """
@@ -22,6 +22,7 @@ from triolet.model._native import _vector as v
 from triolet.model._native._jit import compiled
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec._architecture import Architecture
+from triolet.model._spec._weights import Linear
 
 GREEDY = Sampling(temperature=0)
 SAMPLED = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
@@ -98,11 +99,13 @@ def _cases(vocab_size: int) -> Iterator[tuple[str, Step]]:
 
 def _multiply_adds(model: Architecture, step: Step) -> int:
     """Those that are needed: in the last layer, rows that don't draw stop at keys and values."""
+
+    def count(weights) -> int:
+        return sum(it.inputs * it.outputs for it in weights if isinstance(it, Linear))
+
     last, total = model.layers[-1], 0
-    products = sum(it.inputs * it.outputs for each in model.sublayers for it in each.linears)
-    after_keys = sum(
-        it.inputs * it.outputs for it in (last.mixer.output, *last.feed_forward.linears)
-    )
+    products = sum(count(layer.weights) for layer in model.layers)
+    after_keys = count((last.mixer.output, *last.feed_forward.weights))
     widths = [2 * each.num_heads * each.head_dim for each in model.attentions]
     for span in step.spans:
         for position in range(span.start, len(span.tokens)):

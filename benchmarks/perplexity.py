@@ -10,9 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import attrs
 import numpy as np
+import torch
+import transformers
 
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._protocol import Step
+from triolet.model._backends._backend import first_span
 from triolet.model._load import Compute, LoadedModel, load_model
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 from triolet.model._text._loading import load_text
@@ -31,16 +35,16 @@ def cut_windows(checkpoint: Checkpoint, text: str, count: int) -> list[list[int]
 
 def logits_in_steps(model: LoadedModel, ids: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the logits after each of the tokens, a step at a time, with its first position."""
-    blocks = array("i", range(model.num_blocks))
+    whole, num_blocks = first_span(array("i", ids), model.blocks_per_state)
+    model.allocate(num_blocks)
     for start in range(0, len(ids), model.max_step_draws):
-        end = min(start + model.max_step_draws, len(ids))
-        span = Span(array("i", ids[:end]), start, blocks, end, end - start, Sampling())
+        tokens = whole.tokens[: start + model.max_step_draws]
+        span = attrs.evolve(whole, tokens=tokens, start=start, num_draws=len(tokens) - start)
         yield start, model.logits(Step((span,), bytearray(1)))
 
 
 def perplexity(model: LoadedModel, windows: list[list[int]]) -> float:
     losses = []
-    model.allocate(WINDOW // BLOCK_TOKENS)
     for ids in windows:
         for start, logits in logits_in_steps(model, ids[:-1]):
             logits -= logits.max(axis=1, keepdims=True)
@@ -49,13 +53,27 @@ def perplexity(model: LoadedModel, windows: list[list[int]]) -> float:
     return math.exp(np.mean(losses))
 
 
+@torch.inference_mode()
+def perplexity_in_transformers(folder: Path, windows: list[list[int]]) -> float:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    losses = [
+        torch.nn.functional.cross_entropy(
+            model(ids[None, :-1]).logits[0], ids[1:], reduction="none"
+        )
+        for ids in map(torch.tensor, windows)
+    ]
+    return math.exp(torch.cat(losses).mean())
+
+
 def compare(name: str, text: str, num_windows: int) -> None:
     checkpoint = open_checkpoint(name)
     windows, reference = cut_windows(checkpoint, text, num_windows), None
     computes = [Compute(backend="torch", dtype="float32"), Compute(backend="cpu")]
+    print(name)
     if checkpoint.gguf_metadata is None:
         computes.append(Compute(backend="cpu", quantize="int8"))
-    print(name)
+        reference = perplexity_in_transformers(checkpoint.folder, windows)
+        print(f"  {'transformers, float32':50} {reference:8.3f}", flush=True)
     for compute in computes:
         model = load_model(checkpoint, compute, lambda: None)
         value = perplexity(model, windows)

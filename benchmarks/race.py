@@ -5,6 +5,7 @@ apply to rivals whose names start with llama-server, and Triolet must be ahead o
 """
 
 import argparse
+import re
 import shlex
 import sys
 import tempfile
@@ -24,9 +25,11 @@ from triolet._cli._bench._workloads import Target, throughput, words
 from triolet._units import MIB
 
 PLAIN, DRAFTING = "Triolet", "Triolet with a draft"
+# The first pattern that the file's name has decides. For any other file, Triolet must be ahead.
 TARGETS = {
-    "Q4_K_M": {"chat": 1.2, "read": 2.2, "eight": 2},
-    "Q4_0": {"chat": 1.2, "read": 2, "eight": 1.7},
+    "SmolLM2.*Q4_K_M": {"chat": 1.2, "read": 2.2, "eight": 2},
+    "SmolLM2.*Q4_0": {"chat": 1.2, "read": 2, "eight": 1.7},
+    "granite|qwen3.5": {"chat": 1.2, "read": 2, "eight": 2, "prefix": 3},
 }
 DRAFT_TARGET = 1.8
 NUM_QUESTIONS = 5
@@ -48,7 +51,15 @@ async def eight(client, turn):
     return (await throughput(8, jobs))["tokens_per_s"]
 
 
-WORKLOADS = {each.__name__: each for each in (chat, read, eight)}
+async def prefix(client, turn):
+    """Eight users share a system prompt of 1,024 tokens, which the server has seen once."""
+    shared = words(1024)
+    await client.ask(shared, 1)
+    jobs = [Target(client).job(f"{shared} {words(16)}", 32) for _ in range(8)]
+    return (await throughput(8, jobs))["tokens_per_s"]
+
+
+WORKLOADS = {each.__name__: each for each in (chat, read, eight, prefix)}
 
 
 @attrs.frozen
@@ -98,7 +109,7 @@ def report(runners, file, check):
         target = target if rival.startswith("llama-server") else 1
         check(ratio >= target, f"{workload}, {ours} over {rival}: {ratio:.2f} (at least {target})")
 
-    targets = next((each for kind, each in TARGETS.items() if kind in file.name), {})
+    targets = next((each for kind, each in TARGETS.items() if re.search(kind, file.name)), {})
     for rival in [name for name in runners if name not in (PLAIN, DRAFTING)]:
         if not runners[rival].is_drafting:
             for workload in runners[PLAIN].rates:
@@ -116,7 +127,9 @@ def main():
     parser.add_argument("--draft-model")
     for flag in "--rival", "--drafting-rival":
         parser.add_argument(flag, type=named_command, action="append", default=[])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["chat", "read", "eight"]
+    )
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     serve = f"{shlex.quote(sys.executable)} -m triolet serve {{model}} --port {{port}}"

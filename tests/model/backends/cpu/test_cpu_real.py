@@ -1,14 +1,16 @@
-"""The cpu back end on the real model."""
+"""The cpu back end on real models."""
 
 import threading
 
 import numpy as np
 import pytest
 
-from benchmarks.perplexity import MANUAL, cut_windows, perplexity
+from benchmarks.perplexity import MANUAL, cut_windows, perplexity, perplexity_in_transformers
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import all_logits, loaded, span, step
 from triolet.model._sources._checkpoint import open_checkpoint
+
+REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,15 @@ def test_perplexity_is_close_to_the_reference(bfloat16, windows):
     assert plain == pytest.approx(reference, rel=0.005)
     assert quantized == pytest.approx(plain, rel=0.015)
     assert quantized_bytes < 0.54 * bfloat16.weight_bytes
+
+
+def test_a_real_mixture_of_experts_has_the_perplexity_that_transformers_gives_it():
+    checkpoint = open_checkpoint(REAL_MIXTURE)
+    windows = cut_windows(checkpoint, MANUAL, 3)
+    reference = perplexity_in_transformers(checkpoint.folder, windows)
+    assert reference < 30
+    with loaded(checkpoint, 1, backend="cpu") as model:
+        assert perplexity(model, windows) == pytest.approx(reference, rel=0.005)
 
 
 def test_logits_are_identical_alone_chunked_and_in_a_batch(bfloat16, windows):

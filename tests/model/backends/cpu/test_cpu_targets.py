@@ -58,7 +58,7 @@ def assembly(kernel, examples):
 model = describe(TINY_CONFIG)
 layout = _backend.Layout(model, {linear: {linear: INT8} for linear in model.linears})
 state = layout.make_state(_backend.Team(1))
-assert "vdpbf16ps" in assembly(_forward.take_part, (state, 0, _backend._NO_STEP))
+assert "vdpbf16ps" in assembly(_forward.take_part, (state, 0, 0, _backend._NO_STEP))
 for packed in INT8, level_format(GGUF_TYPES[-1]):
     assert "vpdpbusd" in assembly(*_products.list_kernels(state, packed)["multiply_strip"])
 """
