@@ -75,6 +75,8 @@ def test_every_reply_that_stops_fits_its_schema(client):
     ("fields", "pattern"),
     [
         ({"structured_outputs": {"regex": r"\d{3}/é{2} (cat|dog)"}}, r"\d{3}/é{2} (cat|dog)"),
+        ({"grammar": 'root ::= ("yes" | "no") [0-9]'}, "(yes|no)[0-9]"),
+        ({"structured_outputs": {"grammar": 'start: "up" | "down"'}}, "up|down"),
         ({"guided_choice": ['a "b"', "<|im_end|>\n"]}, r'a "b"|<\|im_end\|>\n'),
         ({"guided_regex": "[ab]{5}", "ignore_eos": True, "logit_bias": {2: 100}}, "[ab]{5}"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {109: 100}}, r"\{.*\}"),
@@ -251,6 +253,34 @@ def test_chat_logprobs_and_several_choices(client):
     for chunk in client.chat.completions.create(**options, stream=True):
         texts[chunk.choices[0].index] += chunk.choices[0].delta.content
     assert texts == [choice.message.content for choice in whole.choices]
+
+
+def test_a_format_that_is_not_strict_passes_over_what_can_not_be_enforced(client):
+    class Draw(pydantic.BaseModel):
+        numbers: set[int]
+
+    def text_format(strict):
+        return {"name": "it", "schema": Draw.model_json_schema(), "strict": strict}
+
+    def chat(strict):
+        wanted = {"type": "json_schema", "json_schema": text_format(strict)}
+        return client.chat.completions.create(
+            **GREEDY, messages=HI, response_format=wanted, max_tokens=9
+        )
+
+    assert chat(False).choices[0].message.content.startswith('{"numbers": [')
+    text = {"format": {"type": "json_schema", **text_format(False)}}
+    response = client.responses.create(**GREEDY, input="Hi", text=text, max_output_tokens=9)
+    assert response.output_text.startswith('{"numbers": [')
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        chat(True)
+
+
+def test_a_suffix_needs_a_model_with_fill_in_tokens(client):
+    assert client.completions.create(**GREEDY, prompt="def", suffix="", max_tokens=1).choices
+    with pytest.raises(openai.BadRequestError, match="fill") as caught:
+        client.completions.create(**GREEDY, prompt="def", suffix="return")
+    assert caught.value.param == "suffix"
 
 
 def test_min_tokens_and_control_tokens(client):

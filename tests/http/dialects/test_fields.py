@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fakes import FakeTokenizer
 from tests.http.clients import HI
 from tests.http.dialects.wire import CHAT, MESSAGES, RESPONSES, TEXT, ask, call_of, prompt_of
 from triolet import Options
@@ -79,19 +80,51 @@ async def test_other_servers_ways_to_stop(site, fields, text):
 
 
 @pytest.mark.parametrize(
-    ("fields", "thinks"),
+    ("path", "fields", "effort"),
     [
-        ({"enable_thinking": False}, False),
-        ({"think": True}, True),
-        ({"thinking": {"type": "disabled"}}, False),
-        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, True),
-        ({"reasoning": {"enabled": False}}, False),
-        ({"think": False, "chat_template_kwargs": {"enable_thinking": True}}, True),
+        (CHAT, {}, None),
+        (CHAT, {"reasoning_effort": "low"}, "low"),
+        (CHAT, {"enable_thinking": False}, "none"),
+        (CHAT, {"think": True}, "medium"),
+        (CHAT, {"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, "none"),
+        (CHAT, {"thinking": {"type": "enabled"}, "reasoning_effort": "high"}, "high"),
+        (CHAT, {"reasoning": {"enabled": False}}, "none"),
+        (CHAT, {"reasoning": {"effort": "xhigh"}}, "xhigh"),
+        (RESPONSES, {"reasoning": {"summary": "auto"}}, None),
+        (RESPONSES, {"reasoning": {"effort": "minimal"}}, "minimal"),
+        (MESSAGES, {"output_config": {"effort": "high"}}, "none"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "medium"),
+        (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, "max"),
     ],
 )
-def test_other_servers_switches_for_thinking(fields, thinks):
-    options = openai.read_chat({"messages": HI} | fields).options
-    assert options["chat_template_kwargs"] == {"enable_thinking": thinks}
+async def test_the_effort_reaches_the_template(site, monkeypatch, path, fields, effort):
+    encode, efforts = FakeTokenizer.encode, []
+
+    def note_effort(self, chat, *rest):
+        efforts.append(chat.reasoning_effort)
+        return encode(self, chat, *rest)
+
+    monkeypatch.setattr(FakeTokenizer, "encode", note_effort)
+    await ask(site, path, PROMPTS[path] | fields, says="OK")
+    assert efforts == [effort]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "field"),
+    [
+        (RESPONSES, {"reasoning": {"effort": "wild"}}, "reasoning.effort"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "web_search"}, {"type": "custom", "name": "?"}]},
+            "tools[1]",
+        ),
+        (CHAT, {"functions": [{"name": "?"}]}, "functions[0]"),
+        (CHAT, {"ebnf": "nothing"}, "ebnf"),
+    ],
+)
+async def test_the_runtimes_errors_name_the_field_that_was_sent(site, path, fields, field):
+    error = (await ask(site, path, PROMPTS[path] | fields, status=400)).error
+    assert (error["param"], field in error["message"]) == (field, True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

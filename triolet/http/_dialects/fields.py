@@ -122,15 +122,12 @@ def set_option(request: TranslatedRequest, option: str, value: object, field: st
     request.aliases[option] = field
 
 
-def set_thinking(request: TranslatedRequest, thinks: bool) -> None:
-    """By the variable that Qwen3's and SmolLM3's templates read."""
-    variables = an_object(request.options, "chat_template_kwargs")
-    request.options["chat_template_kwargs"] = {"enable_thinking": thinks} | variables
-
-
-def set_effort(request: TranslatedRequest, effort: object, field: str) -> None:
-    if effort is not None:
-        set_thinking(request, effort != "none")
+def set_thinking(request: TranslatedRequest, effort: object, field: str) -> None:
+    """*effort* is one of the runtime's, or a switch. Once a field says no, thinking stays off."""
+    if effort is True or effort in ("auto", "default"):
+        effort = "medium"
+    if effort is not None and request.options.get("reasoning_effort") != "none":
+        set_option(request, "reasoning_effort", "none" if effort is False else effort, field)
 
 
 def set_format(request: TranslatedRequest, wanted: Body, field: str) -> None:
@@ -138,6 +135,8 @@ def set_format(request: TranslatedRequest, wanted: Body, field: str) -> None:
     kind, schema = wanted.get("type"), wanted.get("schema")
     if kind == "json_schema" and schema is None:
         raise InvalidRequestError(f"{field} of type json_schema needs a schema", field)
+    if wanted.get("strict") is False and isinstance(schema, dict):
+        schema = schema | {"x-guidance": {"lenient": True}}  # Pass over what can't be enforced.
     if kind in ("json_schema", "json_object"):
         set_option(request, "json_schema", {"type": "object"} if schema is None else schema, field)
     elif kind != "text":

@@ -45,10 +45,7 @@ def read(body: Body) -> TranslatedRequest:
         _read_tool_choice(request, choice)
     output = fields.an_object(body, "output_config")
     thinks = fields.an_object(body, "thinking").get("type", "disabled") != "disabled"
-    if thinks and "effort" in output:
-        fields.set_effort(request, output["effort"], "output_config.effort")
-    else:
-        fields.set_thinking(request, thinks)
+    fields.set_thinking(request, thinks and output.get("effort", True), "output_config.effort")
     if wanted := fields.an_object(output, "format") or fields.an_object(body, "output_format"):
         fields.set_format(request, wanted, "output_config.format")
     history.name_sources(request)

@@ -14,12 +14,14 @@ MAX_TOP_LOGPROBS = 20
 _USE_FILTERS = "leave it out, and use top_p, top_k or min_p"
 _BOTH = fields.COMMON | FieldTable(
     options={
-        **own_names("max_tokens", "n", "json_schema", "regex", "add_special_tokens"),
+        **own_names("max_tokens", "n", "add_special_tokens", "suffix"),
+        **own_names("json_schema", "regex", "grammar"),
         **own_names("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
         "max_completion_tokens": "max_tokens",
         # vLLM's names.
         "guided_json": "json_schema",
         "guided_regex": "regex",
+        "guided_grammar": "grammar",
         "guided_choice": "choice",
         # llama.cpp's and Ollama's.
         "n_predict": "max_tokens",
@@ -28,6 +30,7 @@ _BOTH = fields.COMMON | FieldTable(
         # SGLang's, and those of Hugging Face's servers.
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
+        "ebnf": "grammar",
         "no_stop_trim": "include_stop_str_in_output",
         "stop_sequences": "stop",
         # Mistral's.
@@ -54,9 +57,6 @@ _BOTH = fields.COMMON | FieldTable(
         "mirostat": Unsupported(_USE_FILTERS, (0,)),
         "xtc_probability": Unsupported(_USE_FILTERS, (0,)),
         "dry_multiplier": Unsupported("use repetition_penalty or frequency_penalty", (0,)),
-        "grammar": Unsupported(harmless=("",)),
-        "guided_grammar": Unsupported(),
-        "suffix": Unsupported(harmless=("",)),
     },
 )
 CHAT_FIELDS = _BOTH | FieldTable(
@@ -79,7 +79,7 @@ COMPLETION_FIELDS = _BOTH | FieldTable(
     translated={"prompt": (str, list), "logprobs": (int, float, bool)},
     refused={"functions": Unsupported("use /v1/chat/completions", ([],))},
 )
-_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice"}
+_STRUCTURED = {"json": "json_schema", "regex": "regex", "grammar": "grammar", "choice": "choice"}
 
 
 def read_chat(body: Body) -> TranslatedRequest:
@@ -169,12 +169,12 @@ def _read_thinking(request: TranslatedRequest, body: Body) -> None:
     """Each server has a field of its own for this, which holds a switch, an effort or both."""
     for field in ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort"):
         match body.get(field):
-            case str(effort) | {"effort": str(effort)}:
-                fields.set_effort(request, effort, field)
-            case bool(thinks) | {"enabled": bool(thinks)}:
-                fields.set_thinking(request, thinks)
-            case {"type": str(kind)}:
-                fields.set_thinking(request, kind != "disabled")
+            case {"enabled": False} | {"type": "disabled"}:
+                fields.set_thinking(request, False, field)
+            case str(effort) | bool(effort) | {"effort": str(effort)}:
+                fields.set_thinking(request, effort, field)
+            case {"enabled": True} | {"type": str()}:
+                fields.set_thinking(request, True, field)
 
 
 def _read_shared(request: TranslatedRequest, body: Body) -> None:

@@ -72,7 +72,7 @@ def read(body: Body, items: Sequence[Item]) -> tuple[TranslatedRequest, Toolbox]
     if wanted := fields.an_object(fields.an_object(body, "text"), "format"):
         fields.set_format(request, wanted, "text.format")
     effort = fields.an_object(body, "reasoning").get("effort")
-    fields.set_effort(request, effort, "reasoning.effort")
+    fields.set_thinking(request, effort, "reasoning.effort")
     history.name_sources(request)
     history.settle_attachments(request)
     return request, toolbox
