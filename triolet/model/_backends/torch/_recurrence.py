@@ -25,6 +25,14 @@ def count_state_values(net: DeltaNet) -> int:
     return net.num_heads * net.key_dim * net.value_dim + (net.num_taps - 1) * net.num_channels
 
 
+def place_layers(model: Architecture, block_bytes: int) -> dict[DeltaNet, slice]:
+    """Say which of a state's blocks each recurrent layer has."""
+    nets = model.sublayers_of(DeltaNet)
+    counts = (-(-4 * count_state_values(net) // block_bytes) for net in nets)
+    edges = list(itertools.accumulate(counts, initial=0))
+    return {net: slice(*edges[i : i + 2]) for i, net in enumerate(nets)}
+
+
 class Recurrence:
     """Computes a model's recurrent layers.
 
@@ -34,11 +42,8 @@ class Recurrence:
     """
 
     def __init__(self, weights: Weights, model: Architecture, block_bytes: int) -> None:
-        nets = model.sublayers_of(DeltaNet)
-        counts = (-(-4 * count_state_values(net) // block_bytes) for net in nets)
-        edges = list(itertools.accumulate(counts, initial=0))
-        self.places = {net: slice(*edges[i : i + 2]) for i, net in enumerate(nets)}
-        self.blocks_per_state = edges[-1]
+        self.places = place_layers(model, block_bytes)
+        self.blocks_per_state = max((place.stop for place in self.places.values()), default=0)
         self.pool = torch.empty(0)
         self._weights = weights
         self._drafts: dict[tuple[DeltaNet, int], Tensor] = {}  # Projections, by span's index.
