@@ -71,3 +71,9 @@ class ConversationBusyError(TrioletError):
     """A conversation was sent a message while its previous turn was still open."""
 
     reason = "conversation_busy"
+
+
+class ParseError(TrioletError, ValueError):
+    """A reply or a tool call is not a value of the type that was asked for."""
+
+    reason = "parse_error"

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any, Unpack
 
 import attrs
@@ -48,8 +49,9 @@ from triolet.runtime._observe._metrics import StatisticsCollector
 from triolet.runtime._observe._statistics import MemoryStatistics, RequestStatistics, Statistics
 from triolet.runtime._output._values import Reply
 from triolet.runtime._request._conversation import Conversation
+from triolet.runtime._request._line import Line
 from triolet.runtime._request._request import Request
-from triolet.runtime._request._stream import Stream
+from triolet.runtime._request._stream import Stream, read_whole_reply
 
 CLOSING_SECONDS = 5  # For the tiers' last writes, if there was no drain.
 
@@ -110,6 +112,7 @@ class Runtime:
         self._buffers = Buffers(division.buffers)
         self._requests: set[Request] = set()
         self._request_ended = trio.Event()
+        self._line = Line(self._line_may_try, lambda: bool(self._requests))
         self._accepting = True
         self._nursery: trio.Nursery | None = None
         self.model = settings.served_model_name or name
@@ -143,8 +146,9 @@ class Runtime:
 
         Raises:
             InvalidRequestError: On entry; `RequestTooLargeError` if the prompt could never fit.
-            OverloadedError: On entry, if the queue or the buffers are full. Later, only if its
-                grammar needs memory that is all held by requests that wait for more.
+            OverloadedError: On entry, if the queue or the buffers are full, unless it has
+                ``wait_for_room``. Later, only if its grammar needs memory that is all held by
+                requests that wait for more.
             RuntimeClosedError: On entry or later.
             DeadlineError, StalledError, GenerationError: When the runtime ends the request, it
                 cancels the code inside the ``async with``, which then raises the cause.
@@ -156,19 +160,15 @@ class Runtime:
             request = Request(
                 self._engine, self._tiers, self._tokenizer, self._grammars, stream_options, entry
             )
-            with self._admit(request) as account, request.scope():
-                await trio.lowlevel.checkpoint()
-                start = await self._prompts.read(prompt, values, account)
-                async with request.open(start, self.limits.max_context, account) as stream:
+            opening = partial(self._open, request, prompt, values)
+            waits = stream_options.wait_for_room
+            with request.scope():
+                async with self._line.enter(request, opening) if waits else opening() as stream:
                     yield stream
 
     async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
         """Return the whole reply. Cancellation and errors are as for `stream`."""
-        async with self.stream(prompt, **options) as stream:
-            while await stream.receive_ready():
-                pass
-        choices = stream.choices
-        return Reply(**attrs.asdict(choices[0], recurse=False), usage=stream.usage, choices=choices)
+        return await read_whole_reply(self.stream(prompt, **options))
 
     async def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Continuation:
         """Check and tokenize a request, and return the start of its reply. Nothing is computed."""
@@ -319,6 +319,16 @@ class Runtime:
                     self._nursery = None
                     nursery.cancel_scope.cancel()
 
+    @asynccontextmanager
+    async def _open(
+        self, request: Request, prompt: Prompt | Continuation, options: Mapping[str, Any]
+    ) -> AsyncIterator[Stream]:
+        with self._admit(request) as account:
+            await trio.lowlevel.checkpoint()
+            start = await self._prompts.read(prompt, options, account)
+            async with request.open(start, self.limits.max_context, account) as stream:
+                yield stream
+
     @contextmanager
     def _admit(self, request: Request) -> Iterator[Account]:
         self._check_accepting()
@@ -337,6 +347,7 @@ class Runtime:
                 self._requests.remove(request)
                 self._request_ended.set()
                 self._request_ended = trio.Event()
+                self._line.notice_ended_request()
 
     @contextmanager
     def _deadline(self, timeout: float) -> Iterator[None]:
@@ -348,11 +359,14 @@ class Runtime:
             raise DeadlineError(f"the prompt was not ready after {timeout:g} s")
 
     def _count_open(self) -> Counter[str]:
-        return Counter(request.state for request in self._requests)
+        return Counter(request.state for request in self._requests | self._line.requests)
 
     def _count_queued(self) -> int:
-        num_open = self._count_open()
-        return num_open["running"] + num_open["waiting"]
+        return sum(request.state in ("running", "waiting") for request in self._requests)
+
+    def _line_may_try(self) -> bool:
+        """It waits for a free seat, which leaves the queue to the requests that can't wait."""
+        return not self._accepting or self._count_queued() < self._settings.max_running
 
     def _check_accepting(self) -> None:
         if not self._accepting:

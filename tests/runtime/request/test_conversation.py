@@ -76,3 +76,11 @@ async def test_a_saved_transcript_carries_on_from_the_cache():
         assert second.usage.cached_tokens == (first.usage.total_tokens - 1) // 16 * 16
         await take_turn(chat, "Again")
         assert chat.transcript == restored.transcript
+
+
+async def test_a_turn_can_be_awaited_whole():
+    async with open_fake_runtime() as runtime:
+        chat = runtime.conversation(max_tokens=9)
+        reply = await chat.generate("Hi", max_tokens=4)
+        assert (len(reply.text), reply.usage.completion_tokens) == (4, 4)
+        assert chat.transcript == [{"role": "user", "content": "Hi"}, reply.as_message()]

@@ -6,7 +6,7 @@ import hashlib
 import math
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import attrs
@@ -23,6 +23,7 @@ from triolet._errors import InvalidRequestError
 from triolet._protocol import Constraint, Sampling
 from triolet._settings import RuntimeSettings
 from triolet.runtime._input._constraints import constraint_size, read_constraint, read_tool_use
+from triolet.runtime._input._typed import ReplyTypes
 
 MAX_STOP_STRINGS = 128
 MAX_STOP_TOKENS = 128
@@ -58,11 +59,11 @@ class Options(TypedDict, total=False):
     n: int | None
     logprobs: int | None
     prompt_logprobs: bool | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type[Any] | None
     regex: str | None
     grammar: str | None
     choice: Sequence[str] | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
@@ -71,6 +72,7 @@ class Options(TypedDict, total=False):
     continue_final_message: bool | None
     timeout: float | None
     stall_timeout: float | None
+    wait_for_room: bool | None
     request_id: str | None
 
 
@@ -81,6 +83,7 @@ class StreamOptions:
     request_id: str
     timeout: float
     stall_timeout: float
+    wait_for_room: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -101,6 +104,7 @@ class ReplyOptions:
     constraint: Constraint | None
     tool_names: frozenset[str]  # Those that the reply may call.
     max_calls: int
+    types: ReplyTypes = attrs.field(factory=ReplyTypes)
 
     @property
     def size_bytes(self) -> int:
@@ -125,6 +129,7 @@ def take_stream_options(
         request_id=request_id,
         timeout=min(timeout, settings.request_timeout),
         stall_timeout=check_timeout("stall_timeout", stall_timeout),
+        wait_for_room=check_switch("wait_for_room", options.pop("wait_for_room", False)),
     )
 
 

@@ -20,6 +20,7 @@ from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_leng
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
 from triolet.runtime._input._suffix import read_suffix
 from triolet.runtime._input._trimming import Trimming
+from triolet.runtime._input._typed import read_types
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
@@ -51,7 +52,9 @@ class PromptReader:
                 raise InvalidRequestError(f"a continuation already settles {name}", name)
             return self._adopt(prompt, account)
 
+        options, types = await read_types(options, self._workspace)
         reply = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
+        reply = attrs.evolve(reply, types=types)
         if (suffix := read_suffix(options, self._tokenizer)) and not reply.ignore_eos:
             reply = attrs.evolve(reply, stop_tokens=reply.stop_tokens | suffix.format.end_tokens)
         is_several = _is_list(prompt) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
@@ -69,6 +72,7 @@ class PromptReader:
         return Continuation(tuple(starts), reply)
 
     async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
+        options, _ = await read_types(options, self._workspace)
         limit = self.capacity + BEYOND_CONTEXT
         tokens = await self._encode(prompt, options, limit)
         if tokens is None:

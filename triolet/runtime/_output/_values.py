@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
+from triolet._errors import ParseError
 from triolet.runtime._engine._sequence import FinishReason
+from triolet.runtime._input._schemas import arguments_type, parse
 from triolet.runtime._observe._statistics import Usage
 from triolet.runtime._output._scores import Logprob
 
@@ -20,6 +23,23 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    _function: Callable[..., Any] | None = attrs.field(
+        default=None, alias="_function", eq=False, repr=False
+    )
+
+    @functools.cached_property
+    def parsed(self) -> dict[str, Any]:
+        """The arguments by name. If the tool is a function, they have its parameters' types.
+
+        Raises:
+            ParseError: If they don't fit.
+        """
+        kind = arguments_type(self._function) if self._function else object
+        try:
+            arguments: dict[str, Any] = parse(kind, self.arguments)
+        except ValueError as error:
+            raise ParseError(f"the arguments of {self.name} are wrong: {error}") from error
+        return arguments
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +68,26 @@ class Choice:
     logprobs: Sequence[Logprob]
     prompt_token_ids: Sequence[int] = attrs.field(repr=False)
     prompt_logprobs: Sequence[Logprob] = attrs.field(repr=False)
+    _type: Any = attrs.field(default=None, alias="_type", eq=False, repr=False)
+
+    @functools.cached_property
+    def parsed(self) -> Any:
+        """The text as a value of ``json_schema``, or None with no schema or with tool calls.
+
+        Raises:
+            ParseError: If the reply was cut short, or the type's own validation refuses it.
+        """
+        if self._type is None or self.tool_calls:
+            return None
+        if self.finish_reason is None:
+            raise ParseError("the reply is not whole, since its last chunk has not been taken")
+        try:
+            return parse(self._type, self.text)
+        except ValueError as error:
+            if self.finish_reason == "length":
+                message = f"the reply was cut off after {len(self.token_ids)} tokens"
+                raise ParseError(f"{message}; raise max_tokens, or limit its fields") from error
+            raise ParseError(f"the reply does not fit json_schema: {error}") from error
 
     def as_message(self) -> dict[str, Any]:
         """The reply as a plain message for a later prompt."""

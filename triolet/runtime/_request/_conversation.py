@@ -12,8 +12,8 @@ from triolet._errors import ConversationBusyError, InvalidRequestError
 from triolet._protocol import Message
 from triolet.runtime._input._messages import read_messages
 from triolet.runtime._input._options import Options, given
-from triolet.runtime._output._values import Choice
-from triolet.runtime._request._stream import Stream
+from triolet.runtime._output._values import Choice, Reply
+from triolet.runtime._request._stream import Stream, read_whole_reply
 
 
 class _StreamSource(Protocol):
@@ -91,3 +91,7 @@ class Conversation:
                 yield stream
         finally:
             self._busy = False
+
+    async def generate(self, message: str | Sequence[Message], **options: Unpack[Options]) -> Reply:
+        """Return the whole reply to *message*. Cancellation and errors are as for `send`."""
+        return await read_whole_reply(self.send(message, **options))

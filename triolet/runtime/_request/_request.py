@@ -103,8 +103,14 @@ class Request:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """The deadline and every other interruption reach whatever runs inside."""
-        with self._scope:
-            yield
+        try:
+            with self._scope:
+                yield
+        except GeneratorExit:
+            # The caller is a generator, whose consumer got our cancellation and now closes it.
+            if not self._scope.cancel_called:
+                raise
+            raise self._interruption() from None
         is_cut = self._scope.cancel_called and not self._entry.is_complete
         if is_cut or self._scope.cancelled_caught:
             forget_frames(sys.exception())
@@ -116,6 +122,7 @@ class Request:
     ) -> AsyncIterator[Stream]:
         send, receive = trio.open_memory_channel[Chunk](CHANNEL_CHUNKS)
         options = point._options
+        self._branches = []  # A request that waits for room may have been refused here before.
         with closing(receive), ExitStack() as held, unwrap_lone_exception():
             constraint = options.constraint
             maker = await self._grammars.accept(constraint, account) if constraint else None

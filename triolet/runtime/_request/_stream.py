@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 
 import attrs
 import trio
@@ -10,9 +11,10 @@ import trio
 from triolet.runtime._engine._sequence import FinishReason
 from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._options import ReplyOptions
+from triolet.runtime._input._typed import ReplyTypes
 from triolet.runtime._observe._statistics import Usage
 from triolet.runtime._output._relay import Relay
-from triolet.runtime._output._values import Choice, Chunk, ToolCall
+from triolet.runtime._output._values import Choice, Chunk, Reply, ToolCall
 
 
 @attrs.define(eq=False)
@@ -38,9 +40,12 @@ class _Taken:
                 call.arguments.encode()
             )
 
-    def choice(self) -> Choice:
+    def choice(self, types: ReplyTypes) -> Choice:
         relay, sequence = self.relay, self.relay.sequence
-        calls = (attrs.evolve(call, arguments=data.decode()) for call, data in self.calls.values())
+        calls = (
+            attrs.evolve(call, arguments=data.decode(), _function=types.functions.get(call.name))
+            for call, data in self.calls.values()
+        )
         return Choice(
             text=self.text.decode(),
             token_ids=tuple(sequence.tokens[relay.first_position : self.length]),
@@ -51,6 +56,7 @@ class _Taken:
             logprobs=relay.logprobs(relay.first_position, self.length),
             prompt_token_ids=sequence.tokens[: sequence.num_prompt_tokens],
             prompt_logprobs=relay.prompt_logprobs(),
+            _type=types.text,
         )
 
 
@@ -84,10 +90,10 @@ class Stream:
     @property
     def choices(self) -> tuple[Choice, ...]:
         """Every reply: all those to the first prompt, then those to the second, and so on."""
-        return tuple(taken.choice() for taken in self._taken)
+        return tuple(taken.choice(self._options.types) for taken in self._taken)
 
     def choice(self, index: int) -> Choice:
-        return self._taken[index].choice()
+        return self._taken[index].choice(self._options.types)
 
     @property
     def usage(self) -> Usage:
@@ -140,3 +146,12 @@ class Stream:
             if self._on_finish:
                 self._on_finish(self.choice(0))
         return chunk
+
+
+async def read_whole_reply(request: AbstractAsyncContextManager[Stream]) -> Reply:
+    """Enter a request, and take all its chunks."""
+    async with request as stream:
+        while await stream.receive_ready():
+            pass
+    choices = stream.choices
+    return Reply(**attrs.asdict(choices[0], recurse=False), usage=stream.usage, choices=choices)
