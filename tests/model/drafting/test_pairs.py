@@ -15,7 +15,8 @@ import trio
 import triolet
 from tests import ROOT
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.model.steps import block_bytes, greedy, loaded, random_tokens, span, step
 from triolet._protocol import DraftRequest
 from triolet._units import MIB

@@ -129,7 +129,7 @@ def _open_gguf(path: Path, max_context: int | None) -> Checkpoint:
         folder=path.parent,
         config=config,
         outline=architecture,
-        source=GgufSource(shards, architecture, conversion.interleaves),
+        source=GgufSource(shards, architecture, conversion),
         end_tokens=frozenset(),
         gguf_metadata=shards.metadata,
     )

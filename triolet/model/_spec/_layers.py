@@ -104,6 +104,7 @@ class DeltaNet:
 
     Attributes:
         num_key_heads: Neighbouring value heads share the queries and keys of one of these.
+        key_heads_take_turns: Whether value head i has key head ``i % num_key_heads`` instead.
         projection: Gives queries, keys, values and z, and then one b and one a for each value head.
         convolution: ``[channels, 1, taps]``, where the last tap is for the token itself.
     """
@@ -120,6 +121,13 @@ class DeltaNet:
     head_norm: RmsNorm
     output: Linear
     output_norm: None = None
+    key_heads_take_turns: bool = False
+
+    @property
+    def key_heads(self) -> list[int]:
+        """For each value head, the key head whose queries and keys it has."""
+        turns = [number % self.num_key_heads for number in range(self.num_heads)]
+        return turns if self.key_heads_take_turns else sorted(turns)
 
     @property
     def num_channels(self) -> int:

@@ -3,16 +3,18 @@
 import pytest
 
 from tests.families import FAMILIES, save_family
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.model.spec.test_families import TORCH, assert_matches, our_logits
 from triolet.model._sources._checkpoint import open_checkpoint
-from triolet.model._sources.gguf._config import CONVERSIONS
 from triolet.model._spec.families import FAMILIES as MODEL_TYPES
 
 # A GGUF file has no place for what the tests' usual configs have here.
 CHANGES = {
     "qwen2": {"use_sliding_window": False},
     "gemma3": {"query_pre_attn_scalar": 32, "layer_types": None, "num_hidden_layers": 7},
+    "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gpt-oss": {"swiglu_limit": 7.0},
 }
 
 
@@ -29,8 +31,13 @@ def test_logits_match(name, tmp_path, caplog):
     assert "ignored" not in caplog.text
 
 
-def test_every_family_has_an_architecture_in_gguf():
-    assert MODEL_TYPES.keys() - CONVERSIONS.keys() == {"mistral", "gemma3_text"}
+def test_every_family_is_among_those_tested():
+    """The others are the same families beside a vision tower, or with a part left out."""
+    others = MODEL_TYPES.keys() - {model_type for model_type, _ in FAMILIES.values()}
+    assert others == {
+        *("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"),
+        *("gemma4_unified", "gemma4_unified_text"),
+    }
 
 
 def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path):

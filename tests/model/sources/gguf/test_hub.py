@@ -4,7 +4,8 @@ import huggingface_hub
 import pytest
 
 import triolet
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.model.sources.hub import LISTING, MAIN, OLDER
 from tests.model.sources.parts import NORM, refusal
 from triolet.model._sources._checkpoint import open_checkpoint

@@ -6,7 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.model.sources.parts import refusal
 from triolet._errors import StartupError
 from triolet.model._sources._checkpoint import open_checkpoint
@@ -45,9 +46,9 @@ def type_offset(path, name):
         ({"general.architecture": "clip"}, "is an mmproj"),
         ({"general.type": "mmproj"}, "is an mmproj"),
         ({"general.type": "adapter"}, "is not a model, but of the type 'adapter'"),
-        ({"llama.expert_count": 8}, "a mixture of experts"),
-        ({"llama.attention.causal": False}, "bidirectional_attention is not supported"),
-        ({"llama.final_logit_softcapping": 30.0}, "final_logit_softcapping is not supported"),
+        ({"llama.expert_count": 8}, "it lacks llama.expert_used_count"),
+        ({"llama.attention.causal": False}, "attention that is not causal"),
+        ({"llama.final_logit_softcapping": 30.0}, "has llama.final_logit_softcapping, which"),
         ({"llama.rope.scaling.type": "spiral"}, "the RoPE scaling 'spiral'"),
         ({"llama.rope.scaling.type": "longrope"}, "m.gguf lacks 'short_factor'"),
         ({"llama.rope.dimension_count": 8}, "partial_rotary_factor is not supported"),

@@ -5,7 +5,8 @@ import sys
 
 import triolet
 from tests.checkpoints import make_tiny_checkpoint
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.runtime.cache.tiers.test_format import identify
 
 START = """

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import make_tiny_checkpoint
-from tests.gguf_files import SCALE_OFFSETS, convert, make_tiny_gguf, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import SCALE_OFFSETS, make_tiny_gguf, write_gguf
 from tests.model.steps import ODD_CONFIG
 from triolet.model._sources._checkpoint import open_checkpoint
 

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.checkpoints import make_tiny_checkpoint
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._text._loading import load_text
 

@@ -7,7 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.checkpoints import make_tiny_checkpoint
-from tests.gguf_files import convert, write_gguf
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
 from tests.model.text.gguf.parts import build, prefixed
 from triolet._protocol import Chat
 from triolet.model._sources._checkpoint import open_checkpoint

@@ -105,7 +105,9 @@ NET = _record(
 )
 """One layer's DeltaNet, with how a head's channels are laid out. Its heads follow each other."""
 
-NET_HEAD = _record("matrix_block matrix_offset recent_block recent_offset", floats="rate rate_bias")
+NET_HEAD = _record(
+    "matrix_block matrix_offset recent_block recent_offset key_head", floats="rate rate_bias"
+)
 """One head of a DeltaNet, with where in a state its matrix and its recent inputs are."""
 
 MLP = _record("size embedding", floats="gate_linear gate_cubic limit")

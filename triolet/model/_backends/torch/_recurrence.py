@@ -104,5 +104,6 @@ class Recurrence:
         width = 2 * net.num_key_heads * net.key_dim
         heads = mixed[:, :width].view(len(mixed), -1, net.key_dim)
         heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        q, k = heads.repeat_interleave(net.num_heads // net.num_key_heads, dim=1).chunk(2, dim=1)
+        times, axis = net.num_heads // net.num_key_heads, 1 if net.key_heads_take_turns else 2
+        q, k = (torch.stack([each] * times, axis).flatten(1, 2) for each in heads.chunk(2, dim=1))
         return q * net.key_dim**-0.5, k, mixed[:, width:].view(len(mixed), -1, net.value_dim)

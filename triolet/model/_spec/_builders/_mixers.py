@@ -102,6 +102,7 @@ def delta_net(config: Config, *, norm_offset: float = 0) -> ByLayer[DeltaNet]:
             rate_biases=Parameter(f"{module}.dt_bias", (num_heads,)),
             head_norm=rms_norm(config, f"{module}.norm", value_dim),
             output=linear(module, {"out_proj": hidden_size}, values),
+            key_heads_take_turns=bool(config.get("linear_key_heads_take_turns")),  # As in GGUF.
         )
 
     return describe

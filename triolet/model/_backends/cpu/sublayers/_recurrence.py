@@ -104,7 +104,7 @@ def _gather(
     """Copy one head's channels out of each token's projection, and work out its two gates."""
     keys_at, values_at, width = net.keys_at, net.values_at, net.num_channels
     all_keys = net.num_key_heads * net.key_dim
-    query = number // (net.num_heads // net.num_key_heads) * net.key_dim
+    query = head.key_head * net.key_dim
     parts = (
         (query, net.key_dim, 0, keys_at),
         (all_keys + query, net.key_dim, keys_at, values_at),

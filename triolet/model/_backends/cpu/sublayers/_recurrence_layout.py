@@ -33,7 +33,8 @@ def make_recurrence(
     # All matrices come first, since published models' blocks are a whole number of them.
     sizes = [*map(_matrix_words, owners), *map(_recent_words, owners)]
     places = list(_pack(sizes, block_words))
-    heads = [(*places[i], *places[len(owners) + i], 0, 0) for i in range(len(owners))]
+    key_heads = [each for net in nets for each in net.key_heads]
+    heads = [(*places[i], *places[len(owners) + i], key, 0, 0) for i, key in enumerate(key_heads)]
     firsts = itertools.accumulate((net.num_heads for net in nets), initial=0)
     shape_of = operator.attrgetter("num_heads", "num_key_heads", "key_dim", "value_dim", "num_taps")
     records = [
@@ -66,7 +67,7 @@ def load_recurrence(source: TensorSource, nets: Sequence[DeltaNet], into: Recurr
         parts = np.split(taps, [all_keys, 2 * all_keys])  # Of the queries, keys and values.
         for part, size, start in zip(parts, sizes, _lay_out(net), strict=False):
             by_head = part.reshape(-1, size, net.num_taps).swapaxes(1, 2)
-            repeated = by_head.repeat(net.num_heads // len(by_head), axis=0)
+            repeated = by_head if len(by_head) == net.num_heads else by_head[net.key_heads]
             into.taps[own, : net.num_taps, start : start + size] = repeated
 
 
