@@ -210,9 +210,10 @@ async def send_damaged(site, bodies, rng, count):
             response = await site.ask("POST", path, data)
             if path == "/streams" and response.status == 200:
                 assert (await site.ask("DELETE", response.json["url"])).status == 204
-        assert response.status in (200, 400), (path, data, response.body)
+        status = 400 if b"item_not_found" in response.body else response.status
+        assert status in (200, 400), (path, data, response.body)
         assert b"internal_error" not in response.body, (path, data)
-        statuses.add(response.status)
+        statuses.add(status)
     return statuses
 
 

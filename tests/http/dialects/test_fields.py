@@ -171,3 +171,8 @@ async def test_prompt_logprobs_have_vllms_shape_and_leave_the_replys_alone(site)
     assert chat["choices"][0]["logprobs"]["content"][0]["top_logprobs"] == []
     for more in {"stream": True}, {"prompt_logprobs": 21}:
         assert (await ask(site, CHAT, body | more, status=400)).error["param"] == "prompt_logprobs"
+
+
+async def test_echo_shows_what_is_left_of_a_truncated_prompt(site):
+    body = {"prompt": "Hello", "echo": True, "max_tokens": 0, "truncate_prompt_tokens": 3}
+    assert (await ask(site, TEXT, body)).json["choices"][0]["text"] == "llo"

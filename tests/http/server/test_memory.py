@@ -11,7 +11,7 @@ import pytest
 
 from tests import servers
 from tests.checkpoints import make_tiny_checkpoint
-from tests.http.clients import ENDLESS, encode, eventually, open_fake_site
+from tests.http.clients import ENDLESS, HI, encode, eventually, open_fake_site
 from tests.servers import running_server
 from triolet._protocol import BLOCK_TOKENS
 from triolet._units import MIB
@@ -118,3 +118,26 @@ def test_memory_falls_when_prefixes_expire_in_an_idle_server(wide_checkpoint):
         send_unique_prompts(server, 128)
         assert memory_mib(server, "RssAnon") > idle + 16
         servers.eventually(lambda: memory_mib(server, "RssAnon") < idle)  # Asking it nothing.
+
+
+def test_stored_responses_stay_under_the_budget_and_give_their_memory_back(
+    wide_checkpoint, tight_budget
+):
+    flags = "--memory-budget", f"{tight_budget}MiB", "--response-ttl", "3s"
+    with (
+        running_server(wide_checkpoint, *flags) as server,
+        httpx.Client(base_url=server.url, timeout=60) as client,
+    ):
+
+        def store(number):
+            items = [{"type": "reasoning", "id": f"{number:04}{i:04}" * 2000} for i in range(100)]
+            body = {"input": [*HI, *items], "max_output_tokens": 1}
+            client.post("/v1/responses", json=body).raise_for_status()
+
+        store(0)
+        idle = memory_mib(server, "RssAnon")
+        for number in range(1, 50):  # Each has 1.5 MiB.
+            store(number)
+        assert memory_mib(server, "RssAnon") > idle + 8
+        assert memory_mib(server, "VmHWM") <= tight_budget
+        servers.eventually(lambda: memory_mib(server, "RssAnon") < idle + 4)  # Asking it nothing.

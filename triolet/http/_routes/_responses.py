@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 import quart
 from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
-from triolet import Runtime
+from triolet import Runtime, RuntimeClosedError
 from triolet._checks import check_text
 from triolet.http._dialects import responses
 from triolet.http._dialects.fields import Body, Unsupported
@@ -35,7 +36,8 @@ def add_routes(app: QuartTrio, runtime: Runtime, ttl: float) -> None:
 
         async def keep() -> None:
             if is_stored:
-                await store.keep(writer.response, [item for _, item in items])
+                with suppress(RuntimeClosedError):  # The reply is whole all the same.
+                    await store.keep(writer.response, [item for _, item in items])
 
         return Deferred(partial(answer, runtime, exchange, request, writer, keep))
 

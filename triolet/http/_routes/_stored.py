@@ -11,11 +11,14 @@ import attrs
 import trio
 
 from triolet import OverloadedError, Reservation, Runtime
+from triolet._system._memory import trim_heap
+from triolet._units import MIB
 from triolet.http._dialects.fields import Body
 
 RESPONSE_BYTES = 1024  # A stored response's own objects.
 PIECE_BYTES = 256  # Beside its text, a piece has a header, a count and a place in the table.
 REFERENCE_BYTES = 8
+TRIM_BYTES = 2 * MIB  # How far the store may shrink before the heap is told to give pages back.
 ITEMS_PER_TURN = 256  # How many are turned into JSON before other tasks get to run.
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode  # An ignored field may hold NaN.
@@ -70,7 +73,7 @@ class ResponseStore:
         self._most_bytes = runtime.limits.buffer_bytes // 2
         self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
         self._pieces: dict[bytes, _SharedPiece] = {}
-        self._size = 0
+        self._size = self._untrimmed_size = 0
         self._reservation: Reservation | None = None
         self._starting = trio.Lock()
 
@@ -134,6 +137,10 @@ class ResponseStore:
         """Make the reservation match what is stored, after dropping what it has no room for."""
         while not self._reserve() and self._responses:
             self._forget(next(iter(self._responses)))
+        self._untrimmed_size = max(self._untrimmed_size, self._size)
+        if self._untrimmed_size - self._size > TRIM_BYTES:
+            trim_heap()
+            self._untrimmed_size = self._size
 
     def _reserve(self) -> bool:
         if self._reservation is None or self._size > self._most_bytes:

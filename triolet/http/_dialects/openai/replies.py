@@ -227,7 +227,8 @@ class CompletionWriter(_Writer):
         prompt: Any = self._body["prompt"]
         if isinstance(prompt, list) and isinstance(prompt[0], str | list):
             prompt = prompt[index // int(self._body.get("n", 1))]
-        return prompt if isinstance(prompt, str) else self._detokenize(choice.prompt_token_ids)
+        is_as_sent = isinstance(prompt, str) and "truncate_prompt_tokens" not in self._body
+        return str(prompt) if is_as_sent else self._detokenize(choice.prompt_token_ids)
 
     def _advance(self, index: int, entry: Logprob) -> int:
         offset = self._offsets[index]
