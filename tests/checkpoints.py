@@ -11,6 +11,7 @@ from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec.families import describe
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"  # A real model that has no family.
 
 TINY_CONFIG = {
     "architectures": ["LlamaForCausalLM"],

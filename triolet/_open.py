@@ -114,7 +114,7 @@ def _load(
     from triolet.model._sources._checkpoint import open_checkpoint
     from triolet.model._text._loading import load_text
 
-    checkpoint = open_checkpoint(name, settings.max_context, settings.revision)
+    checkpoint = open_checkpoint(name, settings.max_context, settings.revision, settings.backend)
     max_context = checkpoint.outline.max_context
     compute = Compute(
         device=settings.device,

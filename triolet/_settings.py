@@ -172,7 +172,10 @@ class RuntimeSettings:
         _integer(1, 1024), None, "N", "Compute threads. Default: the cores that it may use."
     )
     backend: str = _setting(
-        _choice("auto", "torch", "cpu", "triton"), "auto", "NAME", "auto, torch, cpu or triton."
+        _choice("auto", "torch", "cpu", "triton", "transformers"),
+        "auto",
+        "NAME",
+        "auto, torch, cpu, triton or transformers.",
     )
     quantize: str | None = _setting(_choice("int8"), None, "int8", "Quantize weights at load.")
     no_speculate: bool = _setting(_switch, False, "", "Turn speculation off.")

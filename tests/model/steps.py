@@ -39,8 +39,8 @@ ODD_CONFIG = {
 def loaded(checkpoint, num_blocks=128, **compute):
     """A model whose blocks are full of NaN, from a checkpoint or the name of one."""
     if not isinstance(checkpoint, Checkpoint):
-        checkpoint = open_checkpoint(str(checkpoint))
-    if compute.get("backend") == "torch":
+        checkpoint = open_checkpoint(str(checkpoint), backend=compute.get("backend", "auto"))
+    if compute.get("backend") in ("torch", "transformers"):
         compute["threads"] = 1  # OpenMP's threads crawl on a machine that is doing anything else.
     model = load_model(checkpoint, Compute(**compute), lambda: None)
     try:

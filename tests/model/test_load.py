@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests import ROOT
-from tests.checkpoints import REAL_MODEL
+from tests.checkpoints import GPT2, REAL_MODEL
 from tests.model.steps import greedy, loaded
 from triolet._errors import StartupError
 from triolet._settings import RuntimeSettings
@@ -146,7 +146,7 @@ def memory(field):
 
 checkpoint, backend = open_checkpoint(sys.argv[1]), sys.argv[2]
 # OpenMP's threads crawl on a machine that is doing anything else.
-compute = Compute(backend=backend, device="cpu", threads=1 if backend == "torch" else None)
+compute = Compute(backend=backend, device="cpu", threads=None if backend == "cpu" else 1)
 allowed = estimate_bytes(checkpoint, compute) + memory("VmRSS")
 model = load_model(checkpoint, compute, lambda: None)
 peak = memory("VmHWM")
@@ -160,11 +160,12 @@ print(json.dumps([allowed - peak, memory("VmHWM") - warm, "torch" in sys.modules
 """
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch", "transformers"])
 def test_memory_stays_within_the_estimate_and_then_does_not_grow(backend):
-    command = [sys.executable, "-c", MEASURE, REAL_MODEL, backend]
+    model = GPT2 if backend == "transformers" else REAL_MODEL
+    command = [sys.executable, "-c", MEASURE, model, backend]
     output = subprocess.check_output(command, cwd=ROOT)
     spare, growth, imported_torch = json.loads(output)
     assert 0 <= spare < 200 * MIB
     assert growth < 2 * MIB
-    assert imported_torch == (backend == "torch")
+    assert imported_torch == (backend != "cpu")

@@ -78,7 +78,7 @@ class LoadedModel:
 
 def estimate_bytes(checkpoint: Checkpoint, asked: Compute) -> int:
     """Return how far `load_model` will raise the process's resident memory, at its peak."""
-    compute = choose(asked)
+    compute = choose(asked, has_family=checkpoint.has_family)
     return PROVIDERS[compute.backend].estimate_bytes(checkpoint, compute)
 
 
@@ -90,7 +90,7 @@ def load_model(
     Raises:
         StartupError: If the settings don't go together, or don't suit this machine.
     """
-    compute, backend = choose(asked), None
+    compute, backend = choose(asked, has_family=checkpoint.has_family), None
     try:
         backend = PROVIDERS[compute.backend].open(
             checkpoint, compute, check_cancelled, may_fall_back=asked.backend == "auto"

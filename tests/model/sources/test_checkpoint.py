@@ -32,7 +32,7 @@ def test_a_link_to_a_file_that_is_gone_is_not_taken_for_an_absent_file(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "novel"}, "'novel' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),

@@ -58,12 +58,15 @@ class Backend(Protocol[Logits]):
     weight_bytes: int
     block_bytes: int
     blocks_per_state: int
-    transient_bytes: int  # The most main memory that a step takes beyond what is resident.
     max_step_tokens: int
     max_step_draws: int
 
     @property
     def sampler(self) -> Sampler[Logits]: ...
+
+    @property
+    def transient_bytes(self) -> int:
+        """The most main memory that a step takes beyond what is resident."""
 
     @property
     def max_blocks(self) -> int | None:

@@ -11,21 +11,24 @@ from triolet._errors import StartupError
 from triolet.model._backends._provider import Compute, Provider
 from triolet.model._backends.cpu._provider import CpuProvider
 from triolet.model._backends.torch._provider import TorchProvider
+from triolet.model._backends.transformers._provider import TransformersProvider
 from triolet.model._backends.triton._provider import TritonProvider
 
 PROVIDERS: Mapping[str, Provider] = {
-    each.name: each for each in (TritonProvider(), CpuProvider(), TorchProvider())
+    each.name: each
+    for each in (TritonProvider(), CpuProvider(), TorchProvider(), TransformersProvider())
 }
 """Every back end by its name. ``--backend auto`` takes the first that suits."""
 
 
-def choose(asked: Compute) -> Compute:
-    """Replace each "auto" by a choice.
+def choose(asked: Compute, *, has_family: bool = True) -> Compute:
+    """Replace each "auto" by a choice. Only one back end runs a model that has no family.
 
     Raises:
         StartupError: If the settings don't go together, or don't suit this machine.
     """
-    candidates = [each for each in PROVIDERS.values() if asked.backend in ("auto", each.name)]
+    backend = asked.backend if has_family else TransformersProvider.name
+    candidates = [each for each in PROVIDERS.values() if backend in ("auto", each.name)]
     device = asked.device
     if device == "auto":
         may_use_cuda = any(each.uses_cuda and _can_quantize(each, asked) for each in candidates)

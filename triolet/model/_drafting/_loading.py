@@ -43,15 +43,17 @@ def open_draft_checkpoint(
     Raises:
         StartupError: If it can't be opened, has another vocabulary, or would run on a GPU.
     """
-    compute = choose(asked)
+    device = choose(asked, has_family=served.has_family).device
     with _blaming_the_flag():
-        if compute.device != "cpu":
+        if device != "cpu":
             raise StartupError(
                 f"a draft model works only on the CPU, but the model would run on "
-                f"{compute.device}; leave it out, or use --device cpu"
+                f"{device}; leave it out, or use --device cpu"
             )
-        checkpoint = open_checkpoint(name)
+        checkpoint = open_checkpoint(name, backend=asked.backend)
         _check_vocabulary(name, load_text(checkpoint, _ANY_TEMPLATE)[0], tokenizer)
+    compute = attrs.evolve(asked, device=device, quantize=None)
+    compute = choose(compute, has_family=checkpoint.has_family)  # It may have another back end.
     if "int8" in PROVIDERS[compute.backend].quantizations:
         # This halves the time of a guess, and a draft model's rounding can't change a reply.
         compute = attrs.evolve(compute, quantize="int8")

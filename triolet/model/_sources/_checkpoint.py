@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,7 +20,7 @@ from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._sources.safetensors._source import SafetensorsSource
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Attention
-from triolet.model._spec.families import describe
+from triolet.model._spec.families import FAMILIES, describe
 
 _logger = logging.getLogger("triolet")
 
@@ -87,33 +87,59 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    name: str, max_context: int | None = None, revision: str | None = None
+    name: str, max_context: int | None = None, revision: str | None = None, backend: str = "auto"
 ) -> Checkpoint:
     """Open a folder, a GGUF file, or a model on the hub, which is downloaded unless it is cached.
+
+    Args:
+        backend: The value of ``--backend``, which decides whether a family describes the model.
 
     Raises:
         StartupError: If the checkpoint can't be found, is damaged or is not supported.
     """
     files = locate(name, revision)
     if isinstance(files, Path):
+        if backend == "transformers":
+            raise StartupError(
+                "the transformers back end reads only safetensors; leave out --backend for GGUF"
+            )
         return _open_gguf(files, max_context)
     config = read_json(files.folder / "config.json")
-    architecture = describe(config, max_context)
+    outline = _outline(files.folder, config, max_context, backend)
     for file in _SIDE_FILES:
         files.fetch(file)
     if (files.folder / "adapter_config.json").exists():
         _logger.warning("%s has an adapter, which is not applied; merge it into the weights", name)
     end_tokens = _read_end_tokens(files.folder, config)
     source = SafetensorsSource(files, config)  # The large downloads come last.
-    architecture = _settle_tied_head(name, architecture, source)
-    _check_tensors(name, architecture, source)
+    if isinstance(outline, Architecture):  # Otherwise they are checked as they are loaded.
+        outline = _settle_tied_head(name, outline, source)
+        _check_tensors(name, outline, source)
     return Checkpoint(
         folder=files.folder,
         config=config,
-        outline=architecture,
+        outline=outline,
         source=source,
         end_tokens=end_tokens,
     )
+
+
+def list_some(names: Collection[str]) -> str:
+    """List the first few of some tensors' names, for a message."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
+
+
+def _outline(
+    folder: Path, config: Mapping[str, Any], max_context: int | None, backend: str
+) -> Outline:
+    lacks_family = str(config.get("model_type")) not in FAMILIES
+    if backend == "transformers" or (backend == "auto" and lacks_family):
+        # Imported here, so that other models start without PyTorch and `transformers`.
+        from triolet.model._sources._library import outline_model
+
+        return outline_model(folder, config, max_context)
+    return describe(config, max_context)
 
 
 def _open_gguf(path: Path, max_context: int | None) -> Checkpoint:
@@ -185,12 +211,11 @@ def _check_tensors(model: str, architecture: Architecture, source: TensorSource)
     modules = (it.output.parts[0][0].removesuffix("o_proj") for it in sharing)
     spare = tuple(f"{module}{part}_" for module in modules for part in "kv")
     others = {name for name in others if not name.startswith(spare)}
-    if unused := sorted(name for name in others if not _NOT_NEEDED.fullmatch(name)):
+    if unused := [name for name in others if not _NOT_NEEDED.fullmatch(name)]:
         _logger.warning(
-            "%s has tensors that its config.json has no use for, and they are ignored: %s%s",
+            "%s has tensors that its config.json has no use for, and they are ignored: %s",
             model,
-            ", ".join(unused[:3]),
-            f" and {len(unused) - 3} more" if len(unused) > 3 else "",
+            list_some(unused),
         )
 
 

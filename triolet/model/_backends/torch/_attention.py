@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Span
+from triolet.model._backends.torch._softmax import PAGE_TOKENS, RunningSoftmax, quarantine
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Attention, Rope
-
-PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
 
 
 def count_block_values(model: Architecture) -> int:
@@ -60,10 +59,7 @@ def _keys_and_values(weights: Weights, attention: Attention, heads: Tensor, new:
     k, v = heads.chunk(2, dim=1)
     k = _rotate(weights, weights.norm(k, attention.key_norm), new, attention.rope).to(v.dtype)
     v = weights.norm(v, attention.value_norm)
-    # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
-    # value is stored as zeros under a key of NaN, which only later positions see.
-    is_spoiled = ~v.isfinite().all(-1, keepdim=True)
-    return torch.stack([k.masked_fill(is_spoiled, torch.nan), v.masked_fill(is_spoiled, 0)], dim=1)
+    return torch.stack(quarantine(k, v), dim=1)
 
 
 def _read(
@@ -76,20 +72,13 @@ def _read(
     if growth := attention.query_growth:
         q *= 1 + growth.rate * (new // growth.period).log1p()[:, None, None]
     q = (q * attention.scale).view(len(q), attention.num_kv_heads, -1, attention.head_dim)
-    attended = torch.zeros_like(q)
-    # The log of the softmax's denominator. It starts finite, since a page may be out of sight.
-    log_total = torch.full_like(q[..., :1], -1e30)
-    if attention.sinks:
-        log_total[:] = weights[attention.sinks].view(log_total.shape[1:])
+    sinks = weights[attention.sinks] if attention.sinks else None
+    softmax = RunningSoftmax(q, attention.head_dim, sinks)
     for page in torch.split(positions[max(0, start - window + 1) :], PAGE_TOKENS):
-        k, v = kv[blocks[page], :, page % BLOCK_TOKENS].float().unbind(1)  # [page, KV heads, dim]
-        scores = torch.einsum("thgd,phd->thgp", q, k)
-        ages = new[:, None, None, None] - page
-        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
-        before, log_total = log_total, log_total.logaddexp(scores.logsumexp(-1, keepdim=True))
-        attended *= (before - log_total).exp()
-        attended += torch.einsum("thgp,phd->thgd", scores.sub_(log_total).exp_(), v)
-    return attended.flatten(1).to(kv.dtype)
+        k, v = kv[blocks[page], :, page % BLOCK_TOKENS].float().unbind(1)
+        ages = new[:, None] - page
+        softmax.add_page(k, v, is_seen=(ages >= 0) & (ages < window))
+    return softmax.attended.flatten(1).to(kv.dtype)
 
 
 def _rotate(weights: Weights, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:

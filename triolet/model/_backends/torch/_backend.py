@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple, assert_never
 
@@ -13,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triolet._protocol import MAX_DRAFT_ROWS, BrokenModelError, Span, Step
-from triolet.model._backends._backend import LOGITS_MULTIPLE, MAX_STEP_DRAWS, MAX_STEP_TOKENS, Pool
-from triolet.model._backends._pool import HostPool, round_up
+from triolet._protocol import MAX_DRAFT_ROWS, Span, Step
+from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
+from triolet.model._backends._pool import round_up
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch import _attention, _feed_forwards
-from triolet.model._backends.torch._device_memory import DeviceBudget, DevicePool, too_little_memory
+from triolet.model._backends.torch._base import DeviceBackend
 from triolet.model._backends.torch._recurrence import Recurrence, count_state_values
+from triolet.model._backends.torch._softmax import PAGE_TOKENS
 from triolet.model._backends.torch._weights import Weights
-from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._layers import (
     Attention,
@@ -31,8 +29,6 @@ from triolet.model._spec._layers import (
     LayerEmbedding,
     Sublayer,
 )
-
-_LIBRARY_BYTES = 96 << 20  # What the allocator and the BLAS library keep for themselves.
 
 
 class _Rows(NamedTuple):
@@ -52,55 +48,26 @@ class _Rows(NamedTuple):
         return _Rows({i: self.spans[i] for i in indices}, *kept)
 
 
-class TorchBackend:
+class TorchBackend(DeviceBackend):
     """Computes a step one layer at a time, and its mixers one span at a time."""
 
     name = "torch"
-    max_step_tokens, max_step_draws = MAX_STEP_TOKENS, MAX_STEP_DRAWS
 
     def __init__(
         self, checkpoint: Checkpoint, compute: Compute, check_cancelled: Callable[[], None]
     ) -> None:
         self.architecture = model = checkpoint.architecture
-        self.sampler = HostSampler(model.vocab_size)
-        self.device = torch.device("cuda:0" if compute.device == "cuda" else compute.device)
-        self.dtype: torch.dtype = getattr(torch, compute.dtype)
-        torch.set_num_threads(compute.num_threads)
-        self.budget: DeviceBudget | None = None
-        if self.device.type == "cuda":
-            self.budget = DeviceBudget(self.device, compute.gpu_memory_budget)
+        super().__init__(model.vocab_size, compute)
         self.weights = Weights(self.device, self.dtype)
-        try:
+        with self._loading():
             self.weights.load(checkpoint, check_cancelled)
-            if self.budget is not None:  # Or a first step would run out, with a less helpful error.
-                self.budget.count_blocks(1, self._temporary_bytes())
-        except BaseException as error:
-            self.weights.clear()
-            if self.budget is not None:
-                traceback.clear_frames(error.__traceback__)  # They hold what has been loaded.
-                self.budget.close()
-            if isinstance(error, torch.OutOfMemoryError):
-                raise too_little_memory("the model") from None
-            raise
-        width = round_up(model.vocab_size, LOGITS_MULTIPLE)
-        self._logits = torch.ones(MAX_STEP_DRAWS, width, device="cpu", dtype=torch.float32)
         self._kv: dict[Attention, Tensor] = {}
 
-        self.description = f"torch back end, {compute.dtype}, {compute.device}"
         self.weight_bytes = self.weights.num_bytes
         block_bytes = _attention.count_block_values(model) * self.dtype.itemsize
         self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
         self._recurrence = Recurrence(self.weights, model, self.block_bytes)
         self.blocks_per_state = self._recurrence.blocks_per_state
-        self.transient_bytes = _LIBRARY_BYTES
-        if self.device.type == "cpu":
-            self.transient_bytes += self._temporary_bytes()
-
-    @property
-    def max_blocks(self) -> int | None:
-        if self.budget is None:
-            return None
-        return self.budget.count_blocks(self.block_bytes, self._temporary_bytes())
 
     def _temporary_bytes(self) -> int:
         """Return a bound on the tensors that are alive at once in a step, were all float32."""
@@ -116,35 +83,13 @@ class TorchBackend:
         logits = MAX_STEP_DRAWS * model.vocab_size * (2 if model.logit_cap else 1)
         return 4 * (MAX_STEP_TOKENS * row + drafts + state + logits)
 
-    def allocate(self, num_blocks: int) -> Pool:
-        pool: HostPool | DevicePool
-        if self.device.type == "cpu":
-            pool = HostPool(num_blocks, self.block_bytes)
-        else:
-            pool = DevicePool(num_blocks, self.block_bytes, self.device)
-        blocks = torch.as_tensor(pool.blocks)
-        self._kv = _attention.view_blocks(self.architecture, blocks.view(self.dtype))
-        self._recurrence.pool = blocks.view(torch.float32)
-        return pool
-
-    def check_usable(self) -> None:
-        """After some errors, such as an illegal address, CUDA refuses all work from the process."""
-        if self.device.type != "cuda":
-            return
-        with contextlib.suppress(RuntimeError):  # Other errors are reported once, and then gone.
-            torch.cuda.synchronize(self.device)
-        try:
-            torch.cuda.synchronize(self.device)
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise BrokenModelError(f"{self.device} refuses all work ({cause})") from error
-
-    def close(self) -> None:
+    def _drop_weights(self) -> None:
         self.weights.clear()
+
+    def _use_pool(self, blocks: Tensor) -> None:
+        self._kv = _attention.view_blocks(self.architecture, blocks.view(self.dtype))
         self._recurrence.forget_drafts()
-        self._kv, self._logits, self._recurrence.pool = {}, torch.empty(0), torch.empty(0)
-        if self.budget is not None:
-            self.budget.close()
+        self._recurrence.pool = blocks.view(torch.float32)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> NDArray[np.float32]:
@@ -159,11 +104,6 @@ class TorchBackend:
     def settle(self, drafts: Step) -> None:
         self._recurrence.settle(drafts.spans)
         self._wait()
-
-    def _wait(self) -> None:
-        """Only once the device has finished may the step's blocks go to someone else."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def _run_layers(self, step: Step) -> _Rows | None:
         spans = {i: span for i, span in enumerate(step.spans) if span.start < len(span.tokens)}
@@ -227,7 +167,7 @@ def _temporary_values(sublayer: Sublayer) -> int:
     """Return a bound on the values that a sublayer holds at once for each token."""
     match sublayer:
         case Attention():
-            return sublayer.num_heads * (3 * _attention.PAGE_TOKENS + 12 * sublayer.head_dim)
+            return sublayer.num_heads * (3 * PAGE_TOKENS + 12 * sublayer.head_dim)
         case DeltaNet():
             return (6 + sublayer.num_taps) * sublayer.projection.outputs
         case GatedMlp() | LayerEmbedding():

@@ -16,9 +16,9 @@ from triolet.model._sources._checkpoint import Checkpoint
 if TYPE_CHECKING:
     from triolet.model._backends.torch._backend import TorchBackend
 
-_VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _IMPORT_BYTES = 260 * MIB
-_CUDA_BYTES = 1536 * MIB  # CUDA's libraries and context take this much of the host's memory.
+CUDA_BYTES = 1536 * MIB  # CUDA's libraries and context take this much of the host's memory.
 _WARM_UP_BYTES = 160 * MIB
 
 
@@ -48,10 +48,10 @@ class TorchProvider:
         model = checkpoint.architecture
         library = 0 if "torch" in sys.modules else _IMPORT_BYTES
         if compute.device != "cpu":
-            return library + _CUDA_BYTES
+            return library + CUDA_BYTES
         values = sum(math.prod(shape) for _, shape in model.tensor_shapes())
         logits = 4 * MAX_STEP_DRAWS * model.vocab_size
-        return library + _WARM_UP_BYTES + values * _VALUE_BYTES[compute.dtype] + logits
+        return library + _WARM_UP_BYTES + values * VALUE_BYTES[compute.dtype] + logits
 
     def open(
         self,

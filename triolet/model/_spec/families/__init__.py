@@ -63,8 +63,8 @@ def describe(
     config, name = Config(values, max_context), str(values.get("model_type"))
     if name not in FAMILIES:
         raise StartupError(
-            f"the architecture {name!r} is not supported; choose a model whose config.json has "
-            f"one of these as its model_type: {', '.join(FAMILIES)}"
+            f"the architecture {name!r} is not supported by this back end, which runs "
+            f"{', '.join(FAMILIES)}; leave out --backend, and transformers will be tried"
         )
     try:
         return FAMILIES[name](config)
