@@ -1,6 +1,6 @@
 """A long run in which 40% of the clients leave, and unique prompts overflow the cache.
 
-python -m benchmarks.soak tiny|real [--requests N] [--minutes N] [--plot docs/images/soak-tiny.png]
+python -m benchmarks.soak tiny|hybrid|real [--requests N] [--minutes N] [--plot FILE]
 """
 
 import argparse
@@ -50,6 +50,15 @@ KINDS = {
 NUM_CONSTRAINTS = 64  # Each new one costs a trial in a process of its own.
 TTL_SECONDS = 60  # Also longer than Trio keeps an idle thread.
 NUM_REPLAYS = 40
+SYSTEM_PROMPTS = [words(100) for _ in range(8)]
+# A tiny Qwen3.5. As in the real one, a state takes about a hundred blocks.
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 6,
+}
 
 
 @attrs.frozen
@@ -61,11 +70,24 @@ class Size:
     long_prompt: int  # In tokens.
     flags: str = ""
     minutes: float = math.inf  # No request is sent after that long.
+    kinds: dict = KINDS
+    checkpoint: str = "tiny"
+    config: dict = attrs.field(factory=dict)  # What differs from the tiny checkpoint's.
 
 
 SIZES = {
     "tiny": Size(1_000_000, 32, "416MiB", 0.05, long_prompt=100_000, flags="--threads 1"),
-    "real": Size(2000, 16, "640MiB", 0.5, long_prompt=8000),
+    "hybrid": Size(
+        5000,
+        32,
+        "416MiB",
+        0.05,
+        long_prompt=100_000,
+        flags="--threads 1",
+        kinds=KINDS | {"plain": 440, "system": 300},
+        config=HYBRID,
+    ),
+    "real": Size(2000, 16, "640MiB", 0.5, long_prompt=8000, checkpoint="real"),
 }
 
 
@@ -95,7 +117,7 @@ class Users:
         await in_parallel(self._size.num_users, ways, self.visit)
 
     async def visit(self, way):
-        [kind] = random.choices(list(KINDS), list(KINDS.values()))
+        [kind] = random.choices(list(self._size.kinds), list(self._size.kinds.values()))
         if kind in ("tokenize", "long") and way == "stay":
             # A body and a response of many more ids than this would not fit the budget.
             await self._tokenize(self._size.long_prompt * 4 // 5 if kind == "long" else 300)
@@ -118,6 +140,11 @@ class Users:
         if kind == "tools":
             body["messages"] = [{"role": "user", "content": body["prompt"]}]
             body["tools"] = [{"function": {"name": word}} for word in random.sample(WORDS, 2)]
+        elif kind == "system":
+            body["messages"] = [
+                {"role": "system", "content": random.choice(SYSTEM_PROMPTS)},
+                {"role": "user", "content": body["prompt"]},
+            ]
         elif kind == "constraint":
             body["guided_regex"] = (
                 f"( ({'|'.join(WORDS[:8])}))+x{{{random.randrange(NUM_CONSTRAINTS) + 1}}}"
@@ -227,7 +254,11 @@ def soak(model, size, check):
         rss, counts, stats = server.memory(), server.counts(), server.stats()
 
         print(f"{users.ways.total():,} requests, warm-up included: {dict(users.ways)}")
-        turnover = users.num_unique_blocks / stats["blocks"]["total"]
+        # On a hybrid, each of those prompts also leaves a snapshot.
+        state = re.search(r"less ([\d,]+) for each reply's state", server.log)
+        state_blocks = int(state[1].replace(",", "")) // BLOCK_TOKENS if state else 0
+        num_blocks = users.num_unique_blocks + users.ways["stay"] * state_blocks
+        turnover = num_blocks / stats["blocks"]["total"]
         check(turnover >= 10, f"the finished requests' prompts fill the pool {turnover:.1f} times")
         server.check_survived(check)
         half, end = (
@@ -239,6 +270,9 @@ def soak(model, size, check):
         check(counts == idle_counts, f"afterwards {counts}, idle {idle_counts}")
         held = stats["blocks"]["total"] - stats["blocks"]["free"]
         check(not held, f"blocks not free: {held}")
+        if "system" in size.kinds:
+            share = stats["tokens"]["cached"] / stats["tokens"]["prompt"]
+            check(share > 0, f"{share:.0%} of the prompts' tokens came from snapshots")
         check_outcomes(server, users.ways, check)
         num_changed = sum(trio.run(users.text_of, body) != text for body, text in users.replies)
         check(not num_changed, f"{num_changed} of {len(users.replies)} replies differ when alone")
@@ -284,7 +318,8 @@ def main():
     size = attrs.evolve(
         size, num_requests=arguments.requests or size.num_requests, minutes=arguments.minutes
     )
-    with Verdicts() as check, checkpoint(arguments.model, max_position_embeddings=131_072) as model:
+    config = {"max_position_embeddings": 131_072, **size.config}
+    with Verdicts() as check, checkpoint(size.checkpoint, **config) as model:
         samples, budget = soak(model, size, check)
         if arguments.plot:
             name = REAL_MODEL if model == REAL_MODEL else "a tiny checkpoint"
