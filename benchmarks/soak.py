@@ -57,7 +57,9 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,
     "linear_num_key_heads": 1,
-    "linear_num_value_heads": 6,
+    "linear_num_value_heads": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
 }
 
 
@@ -78,7 +80,7 @@ class Size:
 SIZES = {
     "tiny": Size(1_000_000, 32, "416MiB", 0.05, long_prompt=100_000, flags="--threads 1"),
     "hybrid": Size(
-        5000,
+        3000,
         32,
         "416MiB",
         0.05,

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import attrs
 import pytest
@@ -34,6 +35,8 @@ TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
 
 {% endif %}"""
 
+open_runtime = partial(triolet.open_runtime, threads=1)  # More only slow so small a model.
+
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
@@ -57,7 +60,7 @@ def alone(hybrid):
     """Each reply with no neighbour, no draft and nothing cached."""
 
     async def generate():
-        async with triolet.open_runtime(hybrid, no_speculate=True, cache_size=0) as runtime:
+        async with open_runtime(hybrid, no_speculate=True, cache_size=0) as runtime:
             return [await scored_reply(runtime, number) for number in range(len(PROMPTS))]
 
     return trio.run(generate)
@@ -74,7 +77,7 @@ async def check_together(runtime, expected):
 
 
 async def test_replies_are_the_same_batched_drafted_and_from_snapshots(hybrid, alone):
-    async with triolet.open_runtime(hybrid) as runtime:
+    async with open_runtime(hybrid) as runtime:
         first = await check_together(runtime, alone)
         second = await check_together(runtime, alone)
         assert await scored_reply(runtime, 2, prompt_logprobs=True) == alone[2]
@@ -97,7 +100,7 @@ async def test_replies_are_the_same_when_preempted(hybrid, alone, monkeypatch):
 
     monkeypatch.setattr(_division, "divide", divide_tightly)
     monkeypatch.setattr(LoadedModel, "run", note_starts)
-    async with triolet.open_runtime(hybrid, no_speculate=True) as runtime:
+    async with open_runtime(hybrid, no_speculate=True) as runtime:
         await check_together(runtime, alone[:2])
         assert any(start + 1 < end > num_prompt_tokens for start, end, num_prompt_tokens in starts)
         await check_together(runtime, alone)
@@ -105,7 +108,7 @@ async def test_replies_are_the_same_when_preempted(hybrid, alone, monkeypatch):
 
 async def test_replies_are_the_same_from_a_tier(hybrid, alone, tmp_path):
     for num_cached in 96, 32 + 96 + 160:
-        async with triolet.open_runtime(hybrid, cache_dir=tmp_path, cache_timeout=60) as runtime:
+        async with open_runtime(hybrid, cache_dir=tmp_path, cache_timeout=60) as runtime:
             assert (await check_together(runtime, alone)).cached == num_cached
             await runtime.drain(60)
 
@@ -115,9 +118,9 @@ async def test_replies_are_the_same_with_a_draft_model(hybrid, tmp_path, monkeyp
     monkeypatch.setattr(_policy, "MIN_TIMINGS", math.inf)  # So that drafts don't depend on time.
     models = {"hybrid": hybrid, "dense": make_tiny_checkpoint(tmp_path)}
     served, draft_model = map(models.get, kinds.split())
-    async with triolet.open_runtime(served, no_speculate=True) as runtime:
+    async with open_runtime(served, no_speculate=True) as runtime:
         expected = [await scored_reply(runtime, number) for number in range(len(PROMPTS))]
-    async with triolet.open_runtime(served, draft_model=draft_model) as runtime:
+    async with open_runtime(served, draft_model=draft_model) as runtime:
         assert await scored_reply(runtime, 2) == expected[2]
         tokens = runtime.statistics().tokens
         await check_together(runtime, expected)
@@ -135,7 +138,7 @@ async def test_chats_compute_at_most_32_tokens_again(hybrid):
 
     rng = random.Random(0)
     system, question = say("system", 1000), say("user", 70)
-    async with triolet.open_runtime(hybrid, chat_template=TEMPLATE) as runtime:
+    async with open_runtime(hybrid, chat_template=TEMPLATE) as runtime:
         await count_cached([system, question])
         tokens = await runtime.tokenize([system, question])
         assert await count_cached([system, say("user", 70)]) >= tokens.index(END_OF_TURN) + 1 - 32

@@ -8,7 +8,7 @@ from typing import Self
 
 import attrs
 
-from triolet._protocol import BLOCK_TOKENS, Ids, StateBlocks
+from triolet._protocol import BLOCK_TOKENS, Ids
 from triolet.runtime._cache._trie import Node, Parent, PrefixCache, chain, digest_of
 
 
@@ -87,10 +87,6 @@ class Lease:
         for _ in range(num_missing):
             self.blocks.append(self._cache.allocate())
         return True
-
-    def begin_span(self, *, is_at_fork: bool) -> StateBlocks | None:
-        """Say where the reply's next span finds and leaves its state, if it has one."""
-        return None
 
     def publish(self, tokens: Ids, num_computed: int) -> None:
         """Put the full blocks among the first *num_computed* positions into the cache."""

@@ -17,7 +17,6 @@ tokens, is preempted too, and goes on from its deepest snapshot.
 from __future__ import annotations
 
 import collections.abc
-import math
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -104,18 +103,13 @@ class Scheduler:
         self, plan: Plan, results: collections.abc.Sequence[SpanResult], seconds: float
     ) -> None:
         for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
-            has_left = sequence.state is State.LEFT  # Then the model may have skipped some layers.
-            if not has_left:
+            # If it has left, the model may have skipped some of its layers.
+            if sequence.state is not State.LEFT:
                 self._advance(sequence, span, result)
-            if sequence.num_computed > self._suspects.get(sequence, math.inf):
+            if sequence in self._suspects and sequence.num_computed > self._suspects[sequence]:
                 del self._suspects[sequence]
-            if isinstance(sequence.lease, StateLease):
-                is_exact = not has_left and state_position(span, result) == sequence.num_computed
-                if is_exact:
-                    sequence.lease.end_span(sequence.num_computed)
-                # One that has ended lets go at once, so that the next plan finds its last snapshot.
-                if not is_exact or sequence.state in FINAL:
-                    self._preempt(sequence)
+            if span.state is not None:
+                self._settle_state(sequence, state_position(span, result))
         if plan.is_full and not any(plan.step.left):
             self._pacer.observe(sum(map(self._work, plan.step.spans)), seconds)
 
@@ -272,6 +266,16 @@ class Scheduler:
 
     def _work(self, span: Span) -> float:
         return self._pacer.work(span.start, len(span.tokens) - span.start)
+
+    def _settle_state(self, sequence: Sequence, position: int | None) -> None:
+        """Keep a span's new state, which has taken in *position* tokens, only if that is right."""
+        assert isinstance(sequence.lease, StateLease)
+        is_right = position == sequence.num_computed and sequence.state is not State.LEFT
+        if is_right:
+            sequence.lease.end_span(sequence.num_computed)
+        # One that has ended lets go at once, so that the next plan finds its last snapshot.
+        if not is_right or sequence.state in FINAL:
+            self._preempt(sequence)
 
     def _advance(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         num_before = len(sequence.tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span, SpanResult
+from triolet.runtime._cache._state_lease import StateLease
 from triolet.runtime._engine._forks import is_at_fork, limit_draft
 from triolet.runtime._engine._sequence import Sequence
 
@@ -12,22 +13,24 @@ def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = N
 
     The span must go into the step, since the lease expects its state to be written.
     """
-    first, scoring = sequence.first_draw, None
+    first, lease, scoring, state = sequence.first_draw, sequence.lease, None, None
     if sequence.scores is not None:
         scoring = ScoreRequest(
             sequence.scores.num_top, sequence.tokens[first + 1 : len(tokens) + 1]
         )
+    if isinstance(lease, StateLease):
+        state = lease.begin_span(is_at_fork=is_at_fork(sequence))
     return Span(
         tokens=tokens,
         start=sequence.num_computed,
-        blocks=sequence.lease.blocks[:],
+        blocks=lease.blocks[:],
         num_prompt_tokens=sequence.num_prompt_tokens,
         num_draws=max(0, len(tokens) - first),
         sampling=sequence.sampling,
         scoring=scoring,
         drafting=drafting,
         num_drafted=max(0, len(tokens) - len(sequence.tokens)),
-        state=sequence.lease.begin_span(is_at_fork=is_at_fork(sequence)),
+        state=state,
     )
 
 
