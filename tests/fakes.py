@@ -12,7 +12,7 @@ from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
 from triolet.model._drafting._model import DraftedModel, DraftLimits
 from triolet.model._drafting._states import NUM_STATES
-from triolet.model._text._calls import HERMES, spell_out_tools
+from triolet.model._text.templates._template import ChatTemplate
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._runtime import Runtime
 
@@ -45,16 +45,18 @@ def expected_tokens(prompt, count, sampling):
 class FakeTokenizer:
     vocab_size = 257
     end_tokens = frozenset({END})
-    call_format = HERMES
-    thinks = True
+    template = ChatTemplate(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>",
+        {},
+        is_token=lambda text: text == "</think>",
+    )
+    reply_format = template.reply_format
+    fill_in = None
     adds_space = False
 
     def encode(self, prompt, limit, allowance):
         if not isinstance(prompt, str):
-            messages = spell_out_tools(prompt).messages
-            prompt = (
-                "".join(f"<{each['role']}>{each['content']}" for each in messages) + "<assistant>"
-            )
+            prompt = self.template.render(prompt)
         return array("i", list(prompt.encode())) if len(prompt.encode()) <= limit else None
 
     def token_bytes(self, token):

@@ -13,15 +13,15 @@ import random
 import pytest
 import trio
 
+from tests import chats
 from tests.checkpoints import make_tiny_checkpoint
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
 from tests.http.clients import Site, open_fake_site
 from tests.runtime.cache.tiers.parts import IDENTITY, DictStore, prompt_of, reused_blocks
 from tests.runtime.cache.tiers.test_format import documented
-from tests.runtime.output.test_markup import parse
 from tests.servers import eventually, running_server
+from tests.templates import SOURCES, template
 from triolet.http._server._listener import CONNECTION_BYTES
-from triolet.model._text._calls import FORMATS
 from triolet.runtime._cache.tiers._format import Format, seal
 from triolet.runtime._cache.tiers._tiers import Storage
 
@@ -239,16 +239,12 @@ async def test_request_bodies(server, bodies, count, seed):
 
 
 CALL = '{"name": "f", "arguments": {"a": [1, "}\\""]}}'
-REPLIES = [
-    f"<think>Hm.</think>Sure.{each.before}{CALL}{each.between}{CALL}{each.after} Done."
-    for each in FORMATS
-]
-SCRAPS = [*(text for each in FORMATS for text in (each.opener, each.closer)), "<think>", "</think>"]
+REPLIES = [CALL, f"<think>Hm.</think>Sure.<tool_call>{CALL}</tool_call><tool_call>{CALL} Done."]
+SCRAPS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<use>", "</arg>", "<|q|>", "'"]
 SCRAPS += ['"name"', '"arguments"', '"f"', '"\\ud800"', "NaN", "[" * 40, *'{}[]":,\\ <\né']
 
 
-def damage_reply(rng):
-    text = rng.choice([*REPLIES, CALL])
+def damage_reply(rng, text):
     for _ in range(rng.randrange(1, 5)):
         start = rng.randrange(len(text) + 1)
         text = text[:start] + rng.choice(["", *SCRAPS]) + text[start + rng.choice([0, 1, 3, 12]) :]
@@ -256,12 +252,18 @@ def damage_reply(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_markup_parses_the_same_however_it_is_cut(seed):
+def test_markup_parses_the_same_however_it_is_cut_and_calls_are_valid_json(seed):
     rng = random.Random(seed)
-    for _ in range(3000):
-        text, call_format, size = damage_reply(rng), rng.choice(FORMATS), rng.randrange(1, 9)
-        pieces = [text[start : start + size] for start in range(0, len(text), size)]
-        assert parse(pieces, call_format) == parse([text], call_format), text
+    for kind in SOURCES:
+        ours = template(kind)
+        opening, reply = chats.written_reply(ours, chats.some_calls(ours), reasoning_content="Hm.")
+        for _ in range(100):
+            text, size = damage_reply(rng, reply), rng.randrange(1, 9)
+            pieces = [text[start : start + size] for start in range(0, len(text), size)]
+            parsed = chats.parse(pieces, ours.reply_format, opening=opening)
+            assert parsed == chats.parse([text], ours.reply_format, opening=opening), text
+            for _, arguments in parsed[2]:
+                json.dumps({**json.loads(arguments)}, allow_nan=False, ensure_ascii=False).encode()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -269,7 +271,7 @@ async def test_every_dialect_can_write_whatever_the_model_wrote(seed, caplog):
     rng = random.Random(seed)
     async with open_fake_site(seconds_per_layer=0, access={"response_ttl": 0.1}) as site:
         for _ in range(120):
-            site.worker.model.script = text = damage_reply(rng)
+            site.worker.model.script = text = damage_reply(rng, rng.choice(REPLIES))
             path, body = rng.choice([BODIES[0], BODIES[2], BODIES[3]])
             length = {"max_tokens": 999, "max_output_tokens": 999, "stream": rng.random() < 0.5}
             with trio.fail_after(60):

@@ -173,6 +173,7 @@ def _load(
         models[1].allocate(division.num_blocks + count_state_blocks(models[1]))
         served = DraftedModel(model, models[1], draft.limits)
         logger.info("loaded the draft model %s: %s", settings.draft_model, models[1].description)
+    tokenizer.log_format()
     logger.info("%s", division.describe(host_weights))
     if (pool_tokens := division.pool_tokens) < max_context:
         logger.warning(

@@ -1,12 +1,23 @@
 """All that the runtime and the model know of each other: plain data, and a few interfaces."""
 
 from triolet._protocol._chores import UNLIMITED, Allowance
-from triolet._protocol._grammars import Constraint, Grammar
+from triolet._protocol._grammars import JSON_TYPES, Constraint, Grammar, follow_reference
+from triolet._protocol._markup import (
+    CALL_ID,
+    COUNTER,
+    KEY,
+    NAME,
+    CallFormat,
+    Opening,
+    ParameterFormat,
+    Pattern,
+    ReplyFormat,
+    Slot,
+    ThoughtFormat,
+    fill,
+)
 from triolet._protocol._prompts import (
     EFFORTS,
-    THOUGHT_CLOSER,
-    THOUGHT_OPENER,
-    CallFormat,
     Chat,
     FillInFormat,
     Message,
@@ -30,10 +41,13 @@ from triolet._protocol._steps import (
 
 __all__ = [
     "BLOCK_TOKENS",
+    "CALL_ID",
+    "COUNTER",
     "EFFORTS",
+    "JSON_TYPES",
+    "KEY",
     "MAX_DRAFT_ROWS",
-    "THOUGHT_CLOSER",
-    "THOUGHT_OPENER",
+    "NAME",
     "UNLIMITED",
     "Allowance",
     "BrokenModelError",
@@ -46,12 +60,20 @@ __all__ = [
     "Ids",
     "Message",
     "Model",
+    "Opening",
+    "ParameterFormat",
+    "Pattern",
+    "ReplyFormat",
     "Sampling",
     "ScoreRequest",
+    "Slot",
     "Span",
     "SpanResult",
     "StateBlocks",
     "Step",
+    "ThoughtFormat",
     "TokenScore",
     "Tokenizer",
+    "fill",
+    "follow_reference",
 ]

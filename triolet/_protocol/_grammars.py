@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Protocol
+from urllib.parse import unquote
 
 import attrs
+
+from triolet._protocol._markup import Opening
+
+JSON_TYPES: Mapping[type, str] = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -18,7 +32,20 @@ class Constraint:
     tools: tuple[tuple[str, str], ...] = ()  # Each name, and the schema of its arguments.
     must_call: bool = False
     max_calls: int = 1
-    in_thought: bool = False  # Whether the prompt has opened a thought, which comes first.
+    opening: Opening = Opening.IN_ANSWER
+
+
+def follow_reference(reference: object, root: object) -> object:
+    """Return the part of the schema *root* that a ``$ref`` names, or None if there is none."""
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(index): each for index, each in enumerate(root)}
+        if not isinstance(root, Mapping):
+            return None
+        root = root.get(step.replace("~1", "/").replace("~0", "~"))
+    return root
 
 
 class Grammar(Protocol):

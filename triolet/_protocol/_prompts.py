@@ -1,4 +1,4 @@
-"""How text and chats become tokens, and how a model marks up what it writes."""
+"""How text and chats become tokens."""
 
 from __future__ import annotations
 
@@ -9,26 +9,12 @@ import attrs
 
 from triolet._protocol._chores import Allowance
 from triolet._protocol._grammars import Constraint, Grammar
+from triolet._protocol._markup import ReplyFormat
 from triolet._protocol._steps import Ids
 
 Message: TypeAlias = Mapping[str, Any]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # Of reasoning, in order.
-THOUGHT_OPENER, THOUGHT_CLOSER = "<think>", "</think>"
-
-
-@attrs.frozen(kw_only=True)
-class CallFormat:
-    """Describes how a model writes calls: JSON objects with a name and arguments, in markup."""
-
-    opener: str
-    closer: str = ""
-    is_bare: bool = False  # Whether a call that begins the reply needs no opener.
-    # The exact text that it was trained to write before, between and after its calls.
-    before: str = ""
-    between: str
-    after: str = ""
-    arguments_key: str = "arguments"
 
 
 @attrs.frozen(kw_only=True)
@@ -60,13 +46,10 @@ class Tokenizer(Protocol):
     def end_tokens(self) -> frozenset[int]: ...
 
     @property
-    def call_format(self) -> CallFormat: ...
+    def reply_format(self) -> ReplyFormat: ...
 
     @property
     def fill_in(self) -> FillInFormat | None: ...
-
-    @property
-    def thinks(self) -> bool: ...
 
     @property
     def adds_space(self) -> bool:
@@ -90,6 +73,9 @@ class Tokenizer(Protocol):
 
         If `compile` is safe to call, the command prints how many bytes it took. If not, it prints
         nothing, or dies of a signal that its own work brought on. Any other end is a fault.
+
+        Raises:
+            InvalidRequestError: If a tool's schema can't be enforced in the model's format.
         """
 
     def compile(self, constraint: Constraint, max_states: int) -> Grammar:

@@ -123,7 +123,7 @@ def test_a_tool_round_trip(client, choice):
     with client.chat.completions.stream(**options, messages=ASK, tool_choice=choice) as stream:
         deltas = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
         streamed = stream.get_final_completion().choices[0].message.tool_calls[0].function
-    assert len(deltas) > 3
+    assert len(deltas) > 1  # One for each argument.
     assert (streamed.name, streamed.arguments) == ("get_weather", call.function.arguments)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees in Paris."}

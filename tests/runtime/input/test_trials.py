@@ -7,8 +7,8 @@ import trio
 
 from tests.runtime.budget.test_workspace import until
 from triolet import GenerationError
-from triolet._protocol import Constraint
-from triolet.model._text._calls import HERMES
+from triolet._protocol import Constraint, ReplyFormat
+from triolet.model._text.formats._known import HERMES
 from triolet.model._text.grammars._compiler import GrammarCompiler
 from triolet.runtime._input import _trials
 
@@ -78,7 +78,9 @@ async def test_a_trial_that_was_killed_once_is_run_again(tmp_path):
 
 
 async def test_an_error_in_the_real_trials_thread_is_no_verdict():
-    compiler = GrammarCompiler([bytes([byte]) for byte in range(255)], frozenset(), HERMES)
+    compiler = GrammarCompiler(
+        [bytes([byte]) for byte in range(255)], frozenset(), ReplyFormat(calls=HERMES)
+    )
     assert await _trials.Trials(compiler).verdict(Constraint(regex="a+"), 2**24) < 2**24
     with pytest.raises(GenerationError):
         await _trials.Trials(compiler).verdict(Constraint(regex="a+"), max_bytes="no number")

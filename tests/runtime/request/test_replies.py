@@ -81,8 +81,7 @@ async def test_a_conversation_keeps_calls_and_takes_their_results():
             pieces = [call.arguments async for chunk in stream for call in chunk.tool_calls]
         [call] = stream.choice(0).tool_calls
         assert (stream.finish_reason, stream.text, call.name) == ("tool_calls", "Adding.", "add")
-        assert len(pieces) > 5
-        assert "".join(pieces) == call.arguments == '{"a": 1}'
+        assert (pieces, call.arguments) == (['{"a": 1', "}"], '{"a": 1}')
         worker.model.script = "Two."
         async with chat.send([{"role": "tool", "tool_call_id": call.id, "content": "2"}]) as stream:
             async for _ in stream:

@@ -13,8 +13,10 @@ import tokenizers
 from triolet._protocol import Allowance
 from triolet.model._text._builder import join
 
-# A surrogate is in no valid text, so it can mark the places where a user spelled a control token.
-_MARK = "\ud800"
+# Surrogates are in no valid text, so they can mark the places where a user spelled a control token.
+# A template may escape them, as `repr` does. They are random, so that no text has that either.
+_MARK = "".join(chr(0xDC00 + secrets.randbelow(0x400)) for _ in range(4))
+_ESCAPED_MARK = ascii(_MARK).strip("'")
 _SLICE = 8192  # Characters searched at a time.
 _ENTRY_BYTES = 48  # For an item of a list or an object that is copied.
 
@@ -53,8 +55,8 @@ class ControlGuard:
         spelling = _any_of(self._aliases) if self._aliases else "(?!)"
         self._spelling = re.compile(spelling)
         self._first_letter = re.compile(f"(?={spelling}).", re.DOTALL)
-        self._spelling_or_mark = re.compile(f"{spelling}|{_MARK}")
-        self._longest = max(map(len, self._aliases), default=1)
+        self._spelling_or_mark = re.compile(f"{spelling}|{_MARK}|{re.escape(_ESCAPED_MARK)}")
+        self._longest = max(map(len, [*self._aliases, _ESCAPED_MARK]))
 
     def mark(self, value: Any, allowance: Allowance) -> Any:
         """Return a copy of a JSON value, with the spellings in all of its strings marked."""
@@ -73,7 +75,7 @@ class ControlGuard:
 
     def for_twin(self, text: str, allowance: Allowance) -> str | None:
         """Prepare a template's output for the twin. Return None if it has no need of the twin."""
-        if _MARK not in text:
+        if _MARK not in text and _ESCAPED_MARK not in text:
             return None
         return self._replace(
             self._spelling_or_mark, lambda found: self._aliases.get(found, ""), text, allowance

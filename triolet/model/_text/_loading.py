@@ -16,7 +16,6 @@ from triolet._errors import StartupError
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._files import read_optional_json
 from triolet.model._sources.gguf._metadata import Metadata
-from triolet.model._text.templates._template import ChatTemplate
 from triolet.model._text._tokenizer import Tokenizer
 
 _logger = logging.getLogger("triolet")
@@ -76,8 +75,7 @@ def load_tokenizer(
     end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocab_size)
     source = _find_template(folder, config) if template is None else _read_override(template)
     spellings = {name: token.content for name, token in named.items()}
-    chat_template = None if source is None else ChatTemplate(source, spellings)
-    return Tokenizer(inner, chat_template, vocab_size, end_tokens)
+    return Tokenizer(inner, source, spellings, vocab_size, end_tokens)
 
 
 def load_default_options(folder: Path) -> dict[str, Any]:
@@ -105,8 +103,7 @@ def _load_gguf_text(
     source = None if template is None else _read_override(template)
     if source is None and (found := read_templates(metadata)):
         source = _as_one_source(found, f"the chat template in {metadata.path}")
-    chat_template = None if source is None else ChatTemplate(source, named)
-    return Tokenizer(inner, chat_template, vocab_size, end_tokens), read_default_options(metadata)
+    return Tokenizer(inner, source, named, vocab_size, end_tokens), read_default_options(metadata)
 
 
 def _read_tokenizer_config(folder: Path) -> dict[str, Any]:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 import tokenizers
 
 from triolet._errors import InvalidRequestError
-from triolet._protocol import THOUGHT_CLOSER, UNLIMITED, Allowance, Chat, Constraint, Grammar, Ids
+from triolet._protocol import UNLIMITED, Allowance, Chat, Constraint, Grammar, Ids, ReplyFormat
 from triolet.model._text._builder import CHARACTER_BYTES
-from triolet.model._text._calls import HERMES
 from triolet.model._text._controls import ControlGuard
 from triolet.model._text._fill_in import find_fill_in
 from triolet.model._text._vocabulary import Vocabulary
 from triolet.model._text._windows import WindowedEncoder
+from triolet.model._text.formats._known import ALWAYS_SHOWN, HERMES
+from triolet.model._text.formats._writing import write_outline
 from triolet.model._text.grammars._compiler import GrammarCompiler
 from triolet.model._text.templates._template import ChatTemplate
+
+_logger = logging.getLogger("triolet")
 
 TEMPLATE_COPIES = 2  # Of its input that a template may hold, as it trims, splits and adds strings.
 
@@ -29,28 +33,53 @@ class Tokenizer:
     def __init__(
         self,
         inner: tokenizers.Tokenizer,
-        template: ChatTemplate | None,
+        source: str | None,
+        special_tokens: Mapping[str, str],
         vocab_size: int,
         end_tokens: frozenset[int],
     ) -> None:
+        """*source* is the chat template, which may use the *special_tokens* by name."""
         self.vocab_size = vocab_size
         self.end_tokens = end_tokens
-        self.call_format = template.call_format if template else HERMES
-        self.thinks = inner.token_to_id(THOUGHT_CLOSER) is not None or bool(
-            template and template.thinks
-        )
+        template = None
+        if source is not None:
+            ends = filter(None, map(inner.id_to_token, sorted(end_tokens)))
+            template = ChatTemplate(
+                source, special_tokens, list(ends), lambda text: inner.token_to_id(text) is not None
+            )
+        self.reply_format = template.reply_format if template else ReplyFormat(calls=HERMES)
         self.fill_in = find_fill_in(inner, vocab_size)
         self._inner = inner
         self._template = template
         self._controls = ControlGuard(inner)
-        self._vocabulary = Vocabulary(inner, vocab_size)
+        self._vocabulary = Vocabulary(
+            inner, vocab_size, _find_markup(inner, self.reply_format) - end_tokens
+        )
         self.adds_space = self._vocabulary.adds_space
         # The start and end tokens that the tokenizer puts around any text.
         sample = inner.encode("a")
         own = [index for index, source in enumerate(sample.sequence_ids) if source is not None]
         self._before = sample.ids[: min(own, default=len(sample))]
         self._after = sample.ids[max(own, default=len(sample)) + 1 :]
-        self._compiler = GrammarCompiler(self._vocabulary.token_bytes, end_tokens, self.call_format)
+        self._compiler = GrammarCompiler(
+            self._vocabulary.token_bytes, end_tokens, self.reply_format
+        )
+
+    def log_format(self) -> None:
+        """Tell the operator how tools will be offered to the model."""
+        if self._template is None:
+            return
+        outline = " ".join(write_outline(self.reply_format.calls).split())
+        if self._template.is_fall_back:
+            _logger.warning(
+                "the chat template shows no format for tool calls, so the model is asked for "
+                "Triolet's fall-back, which it may not have been trained on: %s",
+                outline,
+            )
+        else:
+            _logger.info("tool calls are in the chat template's own format: %s", outline)
+        if thought := self.reply_format.thought:
+            _logger.info("thoughts are in %s ... %s", thought.opener.strip(), thought.closer)
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes[token]
@@ -107,6 +136,13 @@ class Tokenizer:
             allowance.reserve(2 * more.itemsize * len(more))  # An array moves when it grows.
             tokens += more
         return tokens
+
+
+def _find_markup(inner: tokenizers.Tokenizer, form: ReplyFormat) -> set[int]:
+    """Return the added tokens that are part of a reply's markup."""
+    markup = "\0".join([*ALWAYS_SHOWN, *form.markup()])
+    added = inner.get_added_tokens_decoder()
+    return {index for index, token in added.items() if token.content in markup}
 
 
 def _count_characters(value: object, allowance: Allowance) -> int:

@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 import tokenizers
 
-from triolet._protocol import THOUGHT_CLOSER, THOUGHT_OPENER
-from triolet.model._text._calls import FORMATS
-
-# Control tokens in some vocabularies, but a reply can't be parsed without them.
-_MARKUP = {
-    THOUGHT_OPENER,
-    THOUGHT_CLOSER,
-    *(m for each in FORMATS for m in (each.opener, each.closer)),
-}
 # In a byte-level vocabulary, printable Latin-1 stands for itself, and the other bytes follow from
 # U+0100 in order.
 _UNPRINTABLE = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
@@ -30,12 +22,15 @@ class Vocabulary:
         adds_space: Whether a text's first token has a space that is not part of the text.
     """
 
-    def __init__(self, inner: tokenizers.Tokenizer, size: int) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, size: int, markup: Container[int] = ()) -> None:
+        """A control token in *markup* has its text, since a reply is parsed by it."""
         sample = inner.encode("a", add_special_tokens=False).ids
         self.token_bytes = _decode_each(inner, size, after=sample)
         self._spellings = {}
         for index, token in inner.get_added_tokens_decoder().items():
-            if index < size and token.special and token.content not in _MARKUP:
+            if index < size and token.special and index in markup:
+                self.token_bytes[index] = token.content.encode()
+            elif index < size and token.special:
                 self._spellings[index], self.token_bytes[index] = token.content.encode(), b""
         self.longest = max(map(len, [*self.token_bytes, *self._spellings.values()]))
         self.adds_space = (

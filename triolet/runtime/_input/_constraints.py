@@ -17,7 +17,7 @@ from triolet._checks import (
     describe,
 )
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Constraint
+from triolet._protocol import Constraint, Opening
 
 MAX_TOOLS = 512
 MAX_CALLS = 64  # In one reply.
@@ -118,6 +118,21 @@ def read_constraint(options: Mapping[str, Any], tools: ToolUse) -> Constraint | 
         message = f"{param} has {size} characters, and the limit is {MAX_CONSTRAINT_SIZE}"
         raise InvalidRequestError(message, param)
     return constraint
+
+
+def after_opening(
+    constraint: Constraint, opening: Opening, options: Mapping[str, Any]
+) -> Constraint:
+    """Return the constraint for a reply to a prompt that leaves off at *opening*.
+
+    A model may think before it calls a tool. But a constrained answer is often given few tokens, so
+    there it starts a thought only if the request has asked for reasoning.
+    """
+    is_about_tools = constraint_param(constraint) == "tools"
+    wants_thought = options.get("reasoning_effort", "none") != "none"
+    if opening is Opening.BEFORE_THOUGHT and not (is_about_tools or wants_thought):
+        opening = Opening.BEFORE_ANSWER
+    return attrs.evolve(constraint, opening=opening)
 
 
 def constraint_size(constraint: Constraint | None) -> int:

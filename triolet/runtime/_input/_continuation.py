@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from triolet._protocol import Opening
 from triolet.runtime._input._options import ReplyOptions
 
 
@@ -15,7 +16,7 @@ class TokenizedPrompt:
     num_prompt_tokens: int
     is_chat: bool
     is_new_message: bool = False
-    in_thought: bool = False
+    opening: Opening = Opening.IN_ANSWER
 
 
 @attrs.frozen(repr=False)

@@ -23,6 +23,7 @@ from triolet._errors import InvalidRequestError
 from triolet._protocol import Constraint, Sampling
 from triolet._settings import RuntimeSettings
 from triolet.runtime._input._constraints import constraint_size, read_constraint, read_tool_use
+from triolet.runtime._input._parameter_types import ParameterTypes, types_size
 from triolet.runtime._input._typed import ReplyTypes
 
 MAX_STOP_STRINGS = 128
@@ -105,12 +106,19 @@ class ReplyOptions:
     tool_names: frozenset[str]  # Those that the reply may call.
     max_calls: int
     types: ReplyTypes = attrs.field(factory=ReplyTypes)
+    parameter_types: ParameterTypes = attrs.field(factory=dict)  # If the model's format needs them.
 
     @property
     def size_bytes(self) -> int:
         stop_bytes = sum(100 + 4 * len(stop) for stop in self.stop)
         num_entries = len(self.sampling.logit_bias) + len(self.tool_names) + len(self.stop_tokens)
-        return 1024 + 128 * num_entries + stop_bytes + 4 * constraint_size(self.constraint)
+        return (
+            1024
+            + 128 * num_entries
+            + stop_bytes
+            + 4 * constraint_size(self.constraint)
+            + types_size(self.parameter_types)
+        )
 
 
 def given(options: Options) -> dict[str, Any]:

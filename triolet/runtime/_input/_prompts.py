@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import attrs
@@ -11,13 +12,15 @@ import trio
 
 from triolet._checks import check_integer, check_list, check_text, describe
 from triolet._errors import InvalidRequestError, RequestTooLargeError
-from triolet._protocol import THOUGHT_OPENER, Allowance, Ids, Message, Tokenizer
+from triolet._protocol import Allowance, Ids, Message, Opening, Tokenizer
 from triolet.runtime._budget._buffers import Account
 from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES
 from triolet.runtime._budget._workspace import Workspace
+from triolet.runtime._input._constraints import after_opening
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_length
 from triolet.runtime._input._options import MAX_CHOICES, ReplyOptions, read_reply_options
+from triolet.runtime._input._parameter_types import read_parameter_types
 from triolet.runtime._input._suffix import read_suffix
 from triolet.runtime._input._trimming import Trimming
 from triolet.runtime._input._typed import read_types
@@ -26,6 +29,7 @@ OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message]
 Prompt: TypeAlias = OnePrompt | Sequence[OnePrompt]
 
 BEYOND_CONTEXT = 32_768  # How many more tokens may be counted or spelled than can be computed.
+OPENING_TOKENS = 128  # At the end of a chat, which show whether a thought has been opened.
 SECONDS_PER_CHARACTER = 1e-6  # Roughly, to put short prompts before long ones.
 
 
@@ -62,13 +66,20 @@ class PromptReader:
         if (count := len(prompts) * reply.num_choices) > MAX_CHOICES:
             message = f"the request asks for {count} replies, and the limit is {MAX_CHOICES}"
             raise InvalidRequestError(message, "prompt")
+        if reply.tool_names and self._tokenizer.reply_format.calls.needs_types:
+            seconds = SECONDS_PER_CHARACTER * rough_length((), options)
+            types = await self._workspace.run(
+                partial(read_parameter_types, options), "tools", seconds
+            )
+            reply = attrs.evolve(reply, parameter_types=types)
         starts = []
         for each in prompts:
             starts.append(await self._start(each, options))
             account.hold(self._size(starts, reply), "n" if reply.num_choices > 1 else "max_tokens")
             await trio.lowlevel.checkpoint()
-        if reply.constraint and starts[0].in_thought:
-            reply = attrs.evolve(reply, constraint=attrs.evolve(reply.constraint, in_thought=True))
+        if reply.constraint:
+            constraint = after_opening(reply.constraint, starts[0].opening, options)
+            reply = attrs.evolve(reply, constraint=constraint)
         return Continuation(tuple(starts), reply)
 
     async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
@@ -114,16 +125,13 @@ class PromptReader:
             given = given if num_kept is None else given[-num_kept:]
             self._check_length(len(given), "prompt")
             ids = self._ids("prompt", given)
-        ending = b"".join(map(self._tokenizer.token_bytes, ids[-8:])).rstrip()
-        return TokenizedPrompt(
-            ids.tobytes(),
-            len(ids),
-            is_chat=is_chat,
-            is_new_message=is_chat and not options.get("continue_final_message"),
-            in_thought=is_chat
-            and self._tokenizer.thinks
-            and ending.endswith(THOUGHT_OPENER.encode()),
-        )
+        is_new, opening = is_chat and not options.get("continue_final_message"), Opening.IN_ANSWER
+        if is_chat:
+            end = b"".join(map(self._tokenizer.spell, ids[-OPENING_TOKENS:])).decode(
+                errors="ignore"
+            )
+            opening = self._tokenizer.reply_format.opening_after(end, is_new_message=is_new)
+        return TokenizedPrompt(ids.tobytes(), len(ids), is_chat, is_new, opening)
 
     async def _encode(self, prompt: object, options: Mapping[str, Any], limit: int) -> Ids | None:
         trimming = Trimming.read(options, self.capacity, is_text=isinstance(prompt, str))

@@ -40,6 +40,7 @@ class Trials:
 
         Raises:
             GenerationError: If the trial fails for a reason that is not the constraint's.
+            InvalidRequestError: If no grammar can be written for it.
         """
         key = hashlib.sha256(repr(constraint).encode()).digest()
         if key not in self._verdicts:
@@ -60,7 +61,7 @@ class Trials:
             return await self._run(constraint, max_bytes)
 
     async def _run(self, constraint: Constraint, max_bytes: int) -> int | None:
-        command, job = self._tokenizer.trial(constraint, max_bytes)
+        command, job = await trio.to_thread.run_sync(self._tokenizer.trial, constraint, max_bytes)
         for _ in range(2):  # The system may have killed it, or have had no room for it just then.
             try:
                 trial = await trio.run_process(

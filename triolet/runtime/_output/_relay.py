@@ -8,6 +8,7 @@ from triolet._protocol import Tokenizer
 from triolet.runtime._engine._sequence import FinishReason, Sequence
 from triolet.runtime._input._continuation import TokenizedPrompt
 from triolet.runtime._input._options import ReplyOptions
+from triolet.runtime._output._calls import CallableTools
 from triolet.runtime._output._markup import MarkupParser, Parsed
 from triolet.runtime._output._scores import Logprob, Logprobs
 from triolet.runtime._output._text import TextDecoder
@@ -42,16 +43,11 @@ class Relay:
             min_tokens=options.sampling.min_tokens,
         )
         self._parser = None
-        if start.is_chat and (options.tool_names or tokenizer.thinks):
-            self._parser = MarkupParser(
-                tokenizer.call_format,
-                options.tool_names,
-                max_calls=options.max_calls,
-                may_think=tokenizer.thinks and start.is_new_message,
-                in_thought=start.in_thought,
-                seed=sequence.sampling.seed
-                ^ hash(tuple(sequence.tokens[: start.num_prompt_tokens])),
-            )
+        form = tokenizer.reply_format
+        if start.is_chat and (options.tool_names or form.thought or form.answer_openers):
+            tools = CallableTools(options.tool_names, options.parameter_types, options.max_calls)
+            seed = sequence.sampling.seed ^ hash(tuple(sequence.tokens[: start.num_prompt_tokens]))
+            self._parser = MarkupParser(form, tools, start.opening, seed)
         for token in sequence.tokens[start.num_prompt_tokens :]:
             self._read(token, last=False)  # An earlier stream delivered all that isn't held back.
 

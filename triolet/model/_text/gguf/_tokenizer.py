@@ -26,7 +26,8 @@ _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # Unless 
 _END_TOKENS = (
     *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3
     *("<|endoftext|>", "<|im_end|>", "<|end|>"),  # Qwen, SmolLM and Phi
-    *("<eos>", "<end_of_turn>"),  # Gemma
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+    *("<|return|>", "<|call|>"),  # gpt-oss
 )
 _UNSUPPORTED_SWITCHES = (
     Keys.Tokenizer.REMOVE_EXTRA_WS,
@@ -74,6 +75,8 @@ def build_tokenizer(metadata: Metadata) -> tuple[tokenizers.Tokenizer, dict[str,
 def find_end_tokens(inner: tokenizers.Tokenizer, named: dict[str, str]) -> frozenset[int]:
     """Return the tokens that end a reply: those that the file names, and the well-known ones."""
     added = {token.content for token in inner.get_added_tokens_decoder().values()}
+    if "<|return|>" in added:
+        added.discard("<|end|>")  # In gpt-oss's replies it only ends a thought.
     texts = [named[name] for name in ("eos_token", "eot_token", "eom_token") if name in named]
     ids = map(inner.token_to_id, (*texts, *added.intersection(_END_TOKENS)))
     return frozenset(index for index in ids if index is not None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -59,6 +59,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _allowance.get().reserve(CHARACTER_BYTES * sum(map(len, listed)))
         return "".join(listed)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Some templates keep a queue in a list. Every list that one is given is a copy."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        if is_queue:
+            _allowance.get().reserve(16)
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         _allowance.get().pause()
         return super().getattr(obj, attribute)
@@ -90,6 +97,8 @@ class _GenerationTag(jinja2.ext.Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own, it doesn't escape HTML."""
+    if isinstance(value, Iterator):  # The result of a filter such as `map`.
+        value = list(value)
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     # Encoding piece by piece can be stopped, but it is slow and leaves cycles for the collector.
     is_quick = encoder.indent is None and _is_small(value)
