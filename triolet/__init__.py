@@ -1,4 +1,10 @@
-"""A language-model streaming runtime on Trio, where leaving frees everything."""
+"""A language-model streaming runtime on Trio, where leaving frees everything.
+
+`triolet.asyncio` and `triolet.sync` offer the same runtime to programs that don't use Trio.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from triolet._errors import (
     ConversationBusyError,
@@ -52,3 +58,14 @@ __all__ = [
     "Usage",
     "open_runtime",
 ]
+
+if TYPE_CHECKING:
+    from triolet import asyncio as asyncio
+    from triolet import sync as sync
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import a bridge when it is first used, so that ``import triolet`` is enough."""
+        if name in ("asyncio", "sync"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -75,6 +75,11 @@ async def open_with_settings(
     name: str, settings: RuntimeSettings, *, owns_process: bool
 ) -> AsyncIterator[Runtime]:
     """With *owns_process*, the budget also covers what the process held before."""
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "triolet.open_runtime needs Trio; use triolet.asyncio.open_runtime under asyncio, or "
+            "triolet.sync.open_runtime with no event loop"
+        )
     baseline = 0 if owns_process else resident_bytes()
     thread, loaded, cancelled = ModelThread(), ExitStack(), threading.Event()
 

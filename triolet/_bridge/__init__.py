@@ -1,0 +1,1 @@
+"""All that `triolet.asyncio` and `triolet.sync` share. They add only their own way to wait."""

@@ -1,0 +1,188 @@
+"""Triolet for scripts, notebooks and threads, with the same methods as under Trio and no ``await``.
+
+    with triolet.sync.open_runtime(model) as runtime:
+        reply = runtime.generate("Once upon a time", max_tokens=20)
+
+The runtime lives on a thread of its own, and any number of threads may use it. Ctrl-C, or leaving a
+``with`` in any other way, frees the request before the next line runs. The runtime's errors are
+raised by the next read, or else on leaving.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+
+import triolet
+from triolet._bridge._portal import Call, Job, Portal
+from triolet._bridge._proxies import ConversationProxy, Proxy, RuntimeProxy, StreamProxy
+from triolet._bridge._stays import RuntimeStay, Stay, StreamStay
+from triolet._protocol import Message
+
+__all__ = ["Conversation", "Runtime", "Stream", "open_runtime"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Target = TypeVar("Target")
+
+_GENERATOR_SECONDS = 5
+
+
+def _act_and_wait(job: Job, act: Callable[[], None], condition: Callable[[], bool]) -> None:
+    """At Ctrl-C the job is cancelled, and ends first. A second Ctrl-C doesn't wait for that."""
+    try:
+        act()
+        job.block_until(condition)
+    except BaseException:
+        job.cancel()
+        job.block_until(job.is_done)
+        raise
+
+
+def _enter(stay: Stay[T]) -> T:
+    _act_and_wait(stay, stay.start, stay.has_answered)
+    return stay.value()
+
+
+def _leave(stay: Stay[Any], error: BaseException | None) -> None:
+    _act_and_wait(stay, partial(stay.leave, error), stay.is_done)
+    stay.raise_on_leaving(error)
+
+
+def _leave_from_closed_generator(stay: StreamStay) -> None:
+    """The garbage collector may close a generator on any thread, and under any lock.
+
+    The request may need that very thread or lock in order to end, so the wait must have a limit.
+    """
+    stay.cancel()
+    if not threading.current_thread().name.startswith("triolet-"):
+        stay.block_until(stay.is_done, _GENERATOR_SECONDS)
+
+
+class _OpeningRuntime(AbstractContextManager["Runtime", None]):
+    """Runs a runtime on a thread of its own, for as long as the ``with`` is open."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[triolet.Runtime]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Runtime:
+        self._stay = RuntimeStay(self._manager)
+        try:
+            return Runtime(self._stay.portal, _enter(self._stay))
+        except BaseException:
+            self._stay.close_portal()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            _leave(self._stay, error)
+        finally:
+            self._stay.close_portal()
+
+
+class _OpeningStream(AbstractContextManager["Stream", None]):
+    """Keeps a request open for as long as the ``with`` is."""
+
+    def __init__(
+        self, portal: Portal, manager: AbstractAsyncContextManager[triolet.Stream]
+    ) -> None:
+        self._stay = StreamStay(portal, manager)
+
+    def __enter__(self) -> Stream:
+        _enter(self._stay)
+        return Stream(self._stay)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GeneratorExit):
+            _leave_from_closed_generator(self._stay)
+        else:
+            _leave(self._stay, error)
+
+
+def _blocking(
+    method: Callable[Concatenate[Target, P], Awaitable[T]],
+) -> Callable[Concatenate[Proxy[Target], P], T]:
+    """Make a method that blocks from an async one."""
+
+    @wraps(method)
+    def call(self: Proxy[Target], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        job = Call(self._portal, partial(method, self._target, *args, **kwargs))
+        _act_and_wait(job, job.start, job.is_done)
+        return job.result()
+
+    return call
+
+
+def _streamed(
+    method: Callable[Concatenate[Target, P], AbstractAsyncContextManager[triolet.Stream]],
+) -> Callable[Concatenate[Proxy[Target], P], AbstractContextManager[Stream, None]]:
+    """Make a method for a plain ``with`` from one that opens a stream for Trio."""
+
+    @wraps(method, assigned=["__name__"])
+    def call(self: Proxy[Target], /, *args: P.args, **kwargs: P.kwargs) -> _OpeningStream:
+        """Stream a reply for as long as the ``with`` stays open."""
+        return _OpeningStream(self._portal, method(self._target, *args, **kwargs))
+
+    return call
+
+
+def _opened(
+    function: Callable[P, AbstractAsyncContextManager[triolet.Runtime]],
+) -> Callable[P, AbstractContextManager[Runtime, None]]:
+    @wraps(function, assigned=["__name__", "__qualname__"])
+    def call(*args: P.args, **kwargs: P.kwargs) -> _OpeningRuntime:
+        """Load a model as `triolet.open_runtime` does, and use it inside a plain ``with``."""
+        return _OpeningRuntime(function(*args, **kwargs))
+
+    return call
+
+
+open_runtime = _opened(triolet.open_runtime)
+
+
+class Runtime(RuntimeProxy):
+    """A `triolet.Runtime` whose methods block. Made by `open_runtime`."""
+
+    stream = _streamed(triolet.Runtime.stream)
+    generate = _blocking(triolet.Runtime.generate)
+    prepare = _blocking(triolet.Runtime.prepare)
+    tokenize = _blocking(triolet.Runtime.tokenize)
+    drain = _blocking(triolet.Runtime.drain)
+    start_task = _blocking(triolet.Runtime.start_task)
+
+    def conversation(
+        self,
+        system: str | None = None,
+        transcript: Sequence[Message] = (),
+        **options: Unpack[triolet.Options],
+    ) -> Conversation:
+        """Start a chat, or go on from *transcript*. The options are the defaults of every turn."""
+        return Conversation(self._portal, self._target.conversation(system, transcript, **options))
+
+
+class Conversation(ConversationProxy):
+    """A `triolet.Conversation` whose methods block."""
+
+    send = _streamed(triolet.Conversation.send)
+    generate = _blocking(triolet.Conversation.generate)
+
+
+class Stream(StreamProxy):
+    """A `triolet.Stream` as a plain iterator of chunks, for one thread at a time."""
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> triolet.Chunk:
+        self._stay.block_until(self._stay.can_take)
+        if (chunk := self._stay.take()) is None:
+            raise StopIteration
+        return chunk
+
+    def receive_ready(self) -> list[triolet.Chunk]:
+        """Wait for a chunk, and take it with all others that are ready. Empty after the last."""
+        self._stay.block_until(self._stay.can_take)
+        return self._stay.take_ready()
