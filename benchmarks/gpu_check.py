@@ -1,8 +1,8 @@
 """Checks the triton back end on a GPU that it has to itself, with no network.
 
-    python -m benchmarks.gpu_check [logits] [leaving] [soak] [speed] [tests]
+    python -m benchmarks.gpu_check [logits] [leaving] [soak] [speed] [tests] [--model NAME]
 
-With ``--small`` it takes a toy model, which without a GPU runs under Triton's interpreter. That
+With ``--small`` it takes toy models, which without a GPU run under Triton's interpreter. That
 tries this script, and its figures mean nothing.
 """
 
@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
@@ -34,12 +35,15 @@ import transformers
 import triolet
 from benchmarks._harness import Verdicts
 from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoint
+from tests.model.backends.triton.published import PUBLISHED
 from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS
 from triolet.model._backends.torch._provider import TorchProvider
+from triolet.model._backends.torch._recurrence import count_state_values
 from triolet.model._backends.triton._trial import relative_error
 from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.model._spec._layers import Attention, DeltaNet, Experts
 
 LLAMA_1B = {
     "vocab_size": 128256,
@@ -58,15 +62,21 @@ LLAMA_1B = {
         "original_max_position_embeddings": 8192,
     },
 }
+# Llama is whole. The others have a published model's shapes, and only a few of its layers.
+MODELS = {"llama3.2-1b": ("llama3", LLAMA_1B)} | {
+    name: PUBLISHED[name]
+    for name in ("qwen3.5-35b-a3b", "gpt-oss-20b", "gemma4-26b-a4b", "gemma4-e2b")
+}
 DTYPE = TorchProvider().default_dtype(DEVICE)
 TOLERANCE = 0.08 if ON_GPU else 1e-4
+SWAP_TOLERANCE = 0.7  # For a row in which rounding has swapped two nearly tied experts.
 HOST_BUDGET, DEVICE_BUDGET = 8 << 30, 8 << 30
 AIM = 0.7  # Of the bandwidth limit, for one stream.
 
 
 @attrs.frozen(kw_only=True)
 class Scale:
-    shape: dict
+    shape: Callable[[dict], dict]  # Gives a config's changes, from those of the published model.
     long_prompt: int
     short_prompt: int
     batches: tuple[int, ...]  # Of decode rows, to compare.
@@ -77,7 +87,7 @@ class Scale:
 
 
 FULL = Scale(
-    shape=LLAMA_1B,
+    shape=lambda published: published | {"max_position_embeddings": 131072},
     long_prompt=6000,
     short_prompt=32,
     batches=(1, 2, 3, 7, 16, 20, 31, 40, 64, 90, 128),
@@ -87,7 +97,7 @@ FULL = Scale(
     soak_seconds=20,
 )
 SMALL = Scale(
-    shape={"num_key_value_heads": 1, "max_position_embeddings": 8192},
+    shape=lambda published: {"num_key_value_heads": 1, "max_position_embeddings": 8192},
     long_prompt=40,
     short_prompt=2,
     batches=(1, 3),
@@ -119,36 +129,63 @@ async def logits(folder, scale, check):
     """A long prompt and many short ones, in scattered blocks with NaN in the others."""
     others = [random.randint(1, 2 * scale.short_prompt) for _ in range(max(scale.batches) - 1)]
     ends = [scale.long_prompt, *others]
-    texts = [array("i", prompt(end + len(scale.batches))) for end in ends]
+    texts = [array("i", prompt(end + len(scale.batches) + 4)) for end in ends]
     sizes = [-(-len(text) // BLOCK_TOKENS) for text in texts]
     free = random.sample(range(sum(sizes) + 8), sum(sizes))
     tables = [array("i", [free.pop() for _ in range(size)]) for size in sizes]
+    # A text's state moves between two places, so that a step can be run more than once.
+    slots = [(2 * i, 2 * i + 1) for i in range(len(texts))]
 
-    def step(ranges):
-        spans = [Span(texts[i][:end], at, tables[i], 1, 1, Sampling()) for i, at, end in ranges]
+    def step(ranges, num_drafted=0):
+        spans = []
+        for i, start, end in ranges:
+            span = Span(texts[i][:end], start, tables[i], 1, 1, Sampling(), num_drafted=num_drafted)
+            spans.append(pair.with_state(span, *slots[i]))
         return Step(tuple(spans), bytearray(len(spans)))
 
-    def compare(name, ranges, use_graphs):
+    def compare(name, ranges, use_graphs, num_drafted=0):
+        """Of a draft, one token is accepted. The reference never hears of the others."""
         parts = [ranges[i : i + MAX_STEP_DRAWS] for i in range(0, len(ranges), MAX_STEP_DRAWS)]
         expected = np.concatenate([pair.expected(step(part)).copy() for part in parts])
         for graphs in use_graphs:
-            rows = zip(pair.logits(step(ranges), use_graphs=graphs), expected, strict=True)
-            error = np.max([relative_error(ours[None], theirs[None]) for ours, theirs in rows])
+            ours = pair.logits(step(ranges, num_drafted), use_graphs=graphs)
             how = "with graphs" if graphs else "without graphs"
-            check(error < TOLERANCE, f"{name}, {how}: the worst row is {error:.2%} off torch")
+            check_rows(check, f"{name}, {how}", ours, expected, pair.reference.architecture)
+        if num_drafted:
+            accepted = [texts[i][end - num_drafted :][:1] for i, _, end in ranges]
+            pair.settle(step(ranges, num_drafted), *accepted)
+            pair.expected(step([(i, start, end - num_drafted + 1) for i, start, end in ranges]))
+        for i, _, _ in ranges:
+            slots[i] = slots[i][::-1]
 
-    with open_pair(folder, DTYPE, sum(sizes) + 8) as pair:
+    with open_pair(folder, DTYPE, sum(sizes) + 8, num_states=2 * len(texts)) as pair:
         chunk = pair.backend.max_step_tokens
         for start in range(0, ends[0], chunk):
             compare(f"prefill from {start}", [(0, start, min(start + chunk, ends[0]))], [False])
         for first in range(1, len(ends), 32):
             ranges = [(i, 0, ends[i]) for i in range(first, min(first + 32, len(ends)))]
             compare(f"{len(ranges)} ragged prompts", ranges, [False])
+        ranges = [
+            (i, ends[i], ends[i] + 3) for i in range(min(4, pair.backend.max_step_draws // 3))
+        ]
+        compare(f"{len(ranges)} drafts", ranges, [False, True], num_drafted=2)
+        ends[: len(ranges)] = [end + 2 for end in ends[: len(ranges)]]
         for size in scale.batches:
             compare(
                 f"{size} decoding", [(i, ends[i], ends[i] + 1) for i in range(size)], [True, False]
             )
             ends[:size] = [end + 1 for end in ends[:size]]
+
+
+def check_rows(check, name, logits, expected, model):
+    """Some rows of a mixture may have swapped experts, but of many rows, most have not."""
+    rows = zip(logits, expected, strict=True)
+    errors = [relative_error(ours[None], theirs[None]) for ours, theirs in rows]
+    worst, median = np.max(errors), np.median(errors)
+    held = worst < TOLERANCE
+    if ON_GPU and model.sublayers_of(Experts):
+        held = worst < SWAP_TOLERANCE and (len(errors) < 16 or median < TOLERANCE)
+    check(held, f"{name}: the worst row is {worst:.2%} off torch, and the median {median:.2%}")
 
 
 async def leaving(folder, scale, check):
@@ -255,21 +292,36 @@ async def speed(folder, scale, check):
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
     await measure("transformers", by_transformers)
 
-    # A step reads every weight once, and each stream's keys and values.
     model, bandwidth = open_checkpoint(str(folder)).architecture, copy_bandwidth()
-    weights = sum(linear.inputs * linear.outputs for linear in model.linears)
-    if model.head != model.embedding:  # Only a few rows of the embedding are read.
-        weights -= model.vocab_size * model.hidden_size
     context = scale.short_prompt + scale.reply_tokens["triton"] // 2
-    kv = context * sum(2 * each.num_kv_heads * each.head_dim for each in model.attentions)
-    values_per_second = bandwidth / getattr(torch, DTYPE).itemsize
-    rates["bandwidth limit"] = [n * values_per_second / (weights + n * kv) for n in scale.streams]
+    rates["bandwidth limit"] = [
+        n * bandwidth / step_bytes(model, n, context) for n in scale.streams
+    ]
 
     print(f"{'tokens a second, streams:':26}", *(f"{n:10}" for n in scale.streams))
     for name, row in rates.items():
         print(f"{name:26}", *(f"{rate:10.0f}" for rate in row))
     share = rates["triton"][0] / rates["bandwidth limit"][0]
     print(f"One stream is at {share:.0%} of {bandwidth / 1e9:.0f} GB/s. The aim is {AIM:.0%}.")
+
+
+def step_bytes(model, streams, context):
+    """What a step of decoding must read and write, if all experts are equally likely."""
+    shares = dict.fromkeys(model.linears, 1)
+    if model.head != model.embedding:  # Only a few rows of a table are read.
+        shares[model.embedding] = 0
+    if model.layer_embeddings:
+        shares[model.layer_embeddings.table] = 0
+    for each in model.sublayers_of(Experts):
+        unused = (1 - each.num_chosen / each.num_experts) ** streams
+        shares[each.routed.gate_up] = shares[each.routed.down] = 1 - unused
+    weights = sum(share * it.num_experts * it.inputs * it.outputs for it, share in shares.items())
+    kv = sum(
+        2 * each.num_kv_heads * each.head_dim * min(context, each.window or context)
+        for each in model.sublayers_of(Attention)
+    )
+    state = 2 * sum(map(count_state_values, model.sublayers_of(DeltaNet)))  # It is written too.
+    return getattr(torch, DTYPE).itemsize * (weights + streams * kv) + 4 * streams * state
 
 
 def copy_bandwidth():
@@ -284,7 +336,7 @@ def copy_bandwidth():
     return 40 * source.nbytes / min(b - a for a, b in itertools.pairwise(times))
 
 
-async def tests(folder, scale, check):
+async def tests(scale, check):
     marks = ["-m", "gpu"] if scale is SMALL else []
     command = [sys.executable, "-m", "pytest", "-q", "tests/model/backends/triton", *marks]
     result = await trio.run_process(command, check=False, stdin=subprocess.DEVNULL)
@@ -294,9 +346,22 @@ async def tests(folder, scale, check):
 PARTS = {part.__name__: part for part in (logits, leaving, soak, speed, tests)}
 
 
+def run_part(name, check, part, *arguments):
+    print(f"\n{name}", flush=True)
+    random.seed(0)
+    try:
+        trio.run(part, *arguments, check)
+    except Exception:  # The other parts may still have something to say.
+        logging.exception("%s raised", name)
+        check(False, f"{name} did not finish")
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
     parser.add_argument("--small", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
@@ -305,18 +370,17 @@ def main():
         sys.exit("PyTorch finds no GPU; add --small to try this script without one")
     scale = SMALL if arguments.small else FULL
     print(torch.cuda.get_device_name() if ON_GPU else "No GPU", "with torch", torch.__version__)
-    with Verdicts() as check, tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(Path(folder), "llama3", torch.bfloat16, **scale.shape)
-        for name in arguments.parts or PARTS:
-            print(f"\n{name}", flush=True)
-            random.seed(0)
-            try:
-                trio.run(PARTS[name], folder, scale, check)
-            except Exception:  # The other parts may still have something to say.
-                logging.exception("%s raised", name)
-                check(False, f"{name} did not finish")
-            gc.collect()
-            torch.cuda.empty_cache()
+    parts = [PARTS[name] for name in arguments.parts or PARTS]
+    of_models = [part for part in parts if part is not tests]
+    with Verdicts() as check:
+        for model in (arguments.model or MODELS) if of_models else ():
+            family, published = MODELS[model]
+            with tempfile.TemporaryDirectory() as folder:
+                save_checkpoint(Path(folder), family, torch.bfloat16, **scale.shape(published))
+                for part in of_models:
+                    run_part(f"{part.__name__} of {model}", check, part, folder, scale)
+        if tests in parts:
+            run_part("tests", check, tests, scale)
 
 
 if __name__ == "__main__":

@@ -17,3 +17,10 @@ def small_checkpoint(tmp_path_factory):
     from tests.model.backends.triton.models import save_checkpoint
 
     return save_checkpoint(tmp_path_factory.mktemp("small"), "llama3", num_key_value_heads=1)
+
+
+@pytest.fixture(scope="session")
+def hybrid_checkpoint(tmp_path_factory):
+    from tests.model.backends.triton.models import SMALL_HYBRID, save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3.5", **SMALL_HYBRID)

@@ -10,23 +10,26 @@ from tests import ROOT
 pytestmark = pytest.mark.triton
 
 KERNELS = {
-    "_add_and_norm",
-    "_activate",
-    "_rotate_and_store",
-    "_attend",
-    "_merge",
-    "adjust",
-    "choose",
+    *("_add_and_norm", "_activate", "_rotate_and_store", "_attend", "_merge"),
+    *("_route", "_multiply", "_combine", "_convolve", "_recur", "_norm_and_gate"),
+    *("adjust", "choose"),
 }
+SHARED_BYTES = 99 << 10  # The least that a device from Ampere on gives a program.
+STACK_BYTES = 64  # Sines take 32. A kernel whose tiles don't fit its registers takes hundreds.
 
 
-@pytest.mark.parametrize(("capability", "shared_limit"), [(80, 163 << 10), (90, 227 << 10)])
-def test_every_kernel_compiles_and_fits_in_shared_memory(tmp_path, capability, shared_limit):
+@pytest.mark.parametrize(
+    ("capability", "models"),
+    [(80, "qwen3.5-35b-a3b gemma4-e2b"), (90, "qwen3.5-35b-a3b gpt-oss-20b gemma4-26b-a4b")],
+)
+def test_every_kernel_compiles_and_fits_and_no_layer_reads_a_value(tmp_path, capability, models):
+    script = "tests.model.backends.triton.compile_ahead"
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.model.backends.triton.compile_ahead", str(capability)],
+        [sys.executable, "-m", script, str(capability), "bfloat16", *models.split()],
         cwd=ROOT,
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
     )
-    shared = json.loads(output)
-    assert shared.keys() == KERNELS
-    assert max(map(max, shared.values())) <= shared_limit
+    kernels = json.loads(output)
+    assert {each["name"] for each in kernels} == KERNELS
+    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES] == []
+    assert [each for each in kernels if each["stack_bytes"] > STACK_BYTES] == []

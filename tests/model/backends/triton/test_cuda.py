@@ -6,7 +6,7 @@ import torch
 from tests.model.steps import greedy, loaded, random_tokens, span, step
 from triolet._errors import StartupError
 from triolet.model._backends.torch._device_memory import CONTEXT_BYTES
-from triolet.model._backends.triton import _backend
+from triolet.model._backends.triton import _decoder
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +46,7 @@ def test_running_out_of_memory_fails_one_step(small_checkpoint, monkeypatch):
     with loaded(small_checkpoint, backend="triton", gpu_memory_budget=BUDGET) as model:
         expected, before = greedy(model, prompt, 3), torch.cuda.memory_allocated()
         with monkeypatch.context() as patch:
-            patch.setattr(_backend, "activate", lambda x, _: x.new_empty(BUDGET))
+            patch.setattr(_decoder, "activate", lambda x, *_: x.new_empty(BUDGET))
             with pytest.raises(torch.OutOfMemoryError):
                 greedy(model, prompt, 1)
         assert torch.cuda.memory_allocated() <= before

@@ -9,10 +9,10 @@ import torch
 import trio
 
 import triolet
-from tests.model.backends.triton.models import DEVICE
+from tests.model.backends.triton.models import DEVICE, SMALL_MIXTURE, save_checkpoint
 from tests.model.steps import greedy, loaded, random_tokens
 from triolet.model._backends import _choice
-from triolet.model._backends.triton import _backend, _device, _provider, _sampler, _trial
+from triolet.model._backends.triton import _backend, _decoder, _device, _provider, _sampler, _trial
 
 pytestmark = pytest.mark.triton
 
@@ -70,7 +70,7 @@ def test_blocks_come_back_from_the_disk_tier(small_checkpoint, tmp_path, monkeyp
 
 
 def spoil_attention(patch):
-    patch.setattr(_backend, "attend", lambda attention, batch, queries, *_: queries.flatten(1))
+    patch.setattr(_decoder, "attend", lambda attention, batch, queries, *_: queries.flatten(1))
 
 
 def spoil_graphs(patch):
@@ -85,7 +85,7 @@ def spoil_compiler(patch):
     def fail(*_):
         raise RuntimeError("Failed to find\nC compiler")
 
-    patch.setattr(_backend, "add_and_norm", fail)
+    patch.setattr(_decoder, "add_and_norm", fail)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,40 @@ def test_the_default_warns_and_falls_back(small_checkpoint, monkeypatch, caplog,
         gc.enable()
     assert cause in caplog.text
     assert "serving with the slower torch back end" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def mixture_checkpoint(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("mixture"), "qwen3.5-moe", **SMALL_MIXTURE)
+
+
+def test_a_hybrid_with_experts_is_tried_and_then_serves_from_a_snapshot(mixture_checkpoint):
+    async def replies(backend):
+        settings = {"backend": backend, "device": DEVICE, "dtype": "float32", "threads": 1}
+        settings["gpu_memory_budget"] = "1.5GiB"
+        async with triolet.open_runtime(mixture_checkpoint, **settings) as runtime:
+            options = {"max_tokens": 2, "temperature": 0, "ignore_eos": True}
+            found = [await runtime.generate(random_tokens(33), **options) for _ in range(2)]
+            return [reply.token_ids for reply in found], runtime.statistics().tokens.cached
+
+    tokens, num_cached = trio.run(replies, "triton")
+    assert (tokens, num_cached) == trio.run(replies, "torch")
+    assert num_cached == 32
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "cause"),
+    [
+        (_decoder.Decoder, "settle", lambda *_: None, "logits of a step after a draft"),
+        (_decoder, "combine", lambda *arguments: arguments[-2], "logits of a prefill"),
+    ],
+    ids=["drafts are not settled", "only the shared expert counts"],
+)
+def test_the_trial_covers_states_and_experts(
+    mixture_checkpoint, monkeypatch, owner, name, stand_in, cause
+):
+    monkeypatch.setattr(owner, name, stand_in)
+    assert_refused(cause, mixture_checkpoint, backend="triton", dtype="float32", threads=1)
 
 
 def assert_refused(cause, checkpoint, **compute):

@@ -3,11 +3,13 @@
 A program takes one tile and one KV head. The tile's tokens, times the query heads that share that
 KV head, are the rows of its products, so keys and values are read once for them all. Where that
 makes too few programs to fill the device, each context is split among several, and merged after.
+A layer whose groups or heads are larger than those of the others takes each tile in several pieces.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,15 +21,25 @@ from triolet.model._backends.triton._batch import TILE_FIELDS, Batch
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Attention
 
-DECODE_ROWS, PREFILL_ROWS = 16, 64  # Tensor cores take no fewer than 16.
 _MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
 _KEY_TILE_BYTES = 16 << 10  # A few of these are in shared memory at a time.
+_MAX_SUMS = 64 * 256  # A program's results stay in registers, and more than this would not fit.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def tile_tokens(model: Architecture, rows: int) -> int:
-    """Return how many tokens a tile may have, if no layer is to have more than *rows* rows."""
-    return max(1, rows // max(attention.group_size for attention in model.attentions))
+class Tiling(NamedTuple):
+    """Says how one kind of step is cut into programs."""
+
+    rows: int  # How many a program's matrix products have, if its registers allow.
+    tokens: int  # The most that a tile of the batch has.
+    programs: int  # About how many keep the device busy.
+
+
+def make_tiling(model: Architecture, rows: int, programs: int) -> Tiling:
+    """Make tiles as large as the layer that takes the most tokens at once can use."""
+    counts = (_count_rows(each, rows) // each.group_size for each in model.sublayers_of(Attention))
+    return Tiling(rows, max(counts), programs)
 
 
 def attend(
@@ -35,18 +47,19 @@ def attend(
     batch: Batch[Tensor],
     queries: Tensor,  # [tokens, heads, head_dim]
     kv: Tensor,  # One layer's: [blocks, keys or values, positions, KV heads, head_dim]
-    rows: int,
-    num_programs: int,
+    sinks: Tensor | None,
+    tiling: Tiling,
 ) -> Tensor:
     """Return ``[tokens, heads * head_dim]``. A token that is in no tile gets anything."""
     num_tokens, num_heads, head_dim = queries.shape
     num_tiles, group = len(batch.tiles) // TILE_FIELDS, attention.group_size
-    num_splits = max(1, min(_MAX_SPLITS, num_programs // (num_tiles * attention.num_kv_heads)))
-    dims = max(16, triton.next_power_of_2(head_dim))
+    num_splits = max(1, min(_MAX_SPLITS, tiling.programs // (num_tiles * attention.num_kv_heads)))
+    rows, dims = _count_rows(attention, tiling.rows), _count_dims(attention)
+    num_pieces = triton.cdiv(tiling.tokens, rows // group)
     parts = queries.new_empty(num_tokens, num_heads, num_splits, head_dim)
     log_totals = queries.new_empty(num_tokens, num_heads, num_splits, dtype=torch.float32)
-    _attend[(num_tiles, attention.num_kv_heads, num_splits)](
-        *(queries, kv, batch.tiles, batch.tables, parts, log_totals),
+    _attend[(num_tiles * num_pieces, attention.num_kv_heads, num_splits)](
+        *(queries, kv, sinks, batch.tiles, batch.tables, parts, log_totals),
         *(attention.scale * math.log2(math.e), attention.window or _NO_WINDOW),
         KV_HEADS=attention.num_kv_heads,
         GROUP=group,
@@ -54,7 +67,8 @@ def attend(
         BLOCK_TOKENS=BLOCK_TOKENS,
         BLOCK_STRIDE=kv.stride(0),
         TILE_FIELDS=TILE_FIELDS,
-        ROWS=max(rows, triton.next_power_of_2(group)),
+        PIECES=num_pieces,
+        ROWS=rows,
         KEYS=max(16, min(64, _KEY_TILE_BYTES // (dims * kv.element_size()))),
         DIMS=dims,
         num_warps=4 if dims <= 128 else 8,
@@ -64,15 +78,30 @@ def attend(
         return parts.view(num_tokens, -1)
     merged = queries.new_empty(num_tokens, num_heads * head_dim)
     _merge[(num_tokens * num_heads,)](
-        parts, log_totals, merged, num_splits, HEAD_DIM=head_dim, SPLITS=_MAX_SPLITS, DIMS=dims
+        *(parts, log_totals, merged, num_splits),
+        HEAD_DIM=head_dim,
+        SPLITS=_MAX_SPLITS,
+        DIMS=dims,
+        num_warps=4 if dims <= 256 else 8,
     )
     return merged
+
+
+def _count_dims(attention: Attention) -> int:
+    return max(16, int(triton.next_power_of_2(attention.head_dim)))
+
+
+def _count_rows(attention: Attention, wanted: int) -> int:
+    """A program has at least one token's group of heads, and tensor cores need 16 rows."""
+    least = max(16, int(triton.next_power_of_2(attention.group_size)))
+    return max(least, min(wanted, _MAX_SUMS // _count_dims(attention)))
 
 
 @triton.jit
 def _attend(
     queries,
     kv,
+    sinks,
     tiles,
     tables,
     parts,
@@ -85,14 +114,19 @@ def _attend(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     TILE_FIELDS: tl.constexpr,
+    PIECES: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
-    tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1)
+    tile, kv_head = tiles + tl.program_id(0) // PIECES * TILE_FIELDS, tl.program_id(1)
     split, num_splits = tl.program_id(2), tl.num_programs(2)
-    first_row, num_tokens = tl.load(tile), tl.load(tile + 1)
-    start, table = tl.load(tile + 2), tables + tl.load(tile + 3)
+    skipped = tl.program_id(0) % PIECES * (ROWS // GROUP)  # The tokens of the earlier pieces.
+    num_tokens = tl.minimum(tl.load(tile + 1) - skipped, ROWS // GROUP)
+    if num_tokens <= 0:
+        return
+    first_row, start = tl.load(tile) + skipped, tl.load(tile + 2) + skipped
+    table = tables + tl.load(tile + 3)
 
     tokens, members = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
     heads = ((first_row + tokens) * KV_HEADS + kv_head) * GROUP + members
@@ -107,6 +141,9 @@ def _attend(
 
     top = tl.full([ROWS], -1e30, tl.float32)  # Finite, since a row may see none of these keys.
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # The first split starts out as if it had seen the sink.
+        top = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + members) * _LOG2_E, top)
+        total = tl.where(split == 0, 1.0, total)
     attended = tl.zeros([ROWS, DIMS], tl.float32)
     for base in range(first, last, KEYS):
         positions = base + tl.arange(0, KEYS)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection
-from typing import NamedTuple, assert_never
 
 import attrs
 import numpy as np
@@ -13,22 +12,23 @@ import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Ids, Step
-from triolet.model._backends.torch._attention import view_blocks
 from triolet.model._backends.torch._backend import TorchBackend
 from triolet.model._backends.torch._device_memory import DevicePool
-from triolet.model._backends.triton._attention import DECODE_ROWS, PREFILL_ROWS, attend, tile_tokens
-from triolet.model._backends.triton._batch import TILE_FIELDS, Batch, make_batch, pad_batch
-from triolet.model._backends.triton._device import Graphs, Staging, wait, waiting_on_error
-from triolet.model._backends.triton._rows import (
-    LoadedNorm,
-    activate,
-    add_and_norm,
-    rotate_and_store,
+from triolet.model._backends.triton._attention import make_tiling
+from triolet.model._backends.triton._batch import (
+    RUN_FIELDS,
+    TILE_FIELDS,
+    Batch,
+    make_batch,
+    make_settling_batch,
+    pad_batch,
 )
+from triolet.model._backends.triton._decoder import Decoder, Residual
+from triolet.model._backends.triton._device import Graphs, Staging, wait, waiting_on_error
 from triolet.model._backends.triton._sampler import DeviceSampler
-from triolet.model._spec._layers import Attention, GatedMlp, Layer
-from triolet.model._spec._weights import RmsNorm
 
+DECODE_ROWS, PREFILL_ROWS = 16, 64  # The rows of a program's products, with and without a graph.
+_SETTLING = "settling"  # The key of that graph. Those of steps go by their sizes.
 _LIBRARY_BYTES = 256 << 20  # CUDA loads a library's kernel only when a shape first calls for it.
 
 
@@ -47,23 +47,10 @@ ON_GPU = StepSizes(
 INTERPRETED = StepSizes(step_tokens=32, graphs=(1, 2, 4), programs=4)
 
 
-class _Residual(NamedTuple):
-    """The residual stream, with an update that the next norm's kernel will add to it."""
-
-    x: Tensor  # [tokens, hidden_size]
-    update: Tensor | None = None
-    update_norm: RmsNorm | None = None
-
-    def keep(self, rows: Tensor) -> _Residual:
-        update = None if self.update is None else self.update[rows]
-        return _Residual(self.x[rows], update, self.update_norm)
-
-
 class TritonBackend:
     """Computes with the weights of *reference*, which it closes when it is closed itself."""
 
     name = "triton"
-    blocks_per_state = 0
 
     def __init__(self, reference: TorchBackend) -> None:
         self._reference, self._device = reference, reference.device
@@ -72,49 +59,64 @@ class TritonBackend:
         self.max_step_tokens, self.max_step_draws = self._sizes.step_tokens, self._sizes.graphs[-1]
         self.description = reference.description.replace("torch", "triton", 1)
         self.weight_bytes, self.block_bytes = reference.weight_bytes, reference.block_bytes
+        self.blocks_per_state = reference.blocks_per_state
         self.transient_bytes = _LIBRARY_BYTES
         self.max_blocks: int | None = 0  # Until the largest step has been measured.
 
         self.sampler = DeviceSampler(
             self._device, model.vocab_size, self.max_step_draws * model.max_context
         )
-        tables = (self.max_step_draws + 1) * (model.max_context // BLOCK_TOKENS + 1)
-        self._staging = Staging(
-            self._device, 4 * (tables + (5 + TILE_FIELDS) * self.max_step_tokens)
-        )
+        # A graph's batch must fit the buffer, or it would not be where the graph reads it.
+        span_blocks = model.max_context // BLOCK_TOKENS + 1 + 2 * self.blocks_per_state
+        others = (len(Batch._fields) + TILE_FIELDS + RUN_FIELDS) * self.max_step_tokens
+        self._staging = Staging(self._device, 4 * (self.max_step_draws * span_blocks + others))
+        self._decoding = make_tiling(model, DECODE_ROWS, self._sizes.programs)
+        self._prefilling = make_tiling(model, PREFILL_ROWS, self._sizes.programs)
         self._logits = torch.empty(
             self.max_step_draws, model.vocab_size, device=self._device, dtype=reference.dtype
         )
-        self._kv: dict[Attention, Tensor] = {}
+        self._decoder: Decoder | None = None  # It comes with a pool.
         self._spare_block = 0  # A graph's padding writes its keys and values here.
         self._graphs = Graphs(self._device)
 
     def allocate(self, num_blocks: int) -> DevicePool:
         self._graphs.clear()  # They hold the address of the earlier pool.
-        self._kv, self._spare_block = {}, num_blocks
+        self._decoder, self._spare_block = None, num_blocks
         pool = DevicePool(num_blocks + 1, self.block_bytes, self._device)
-        self._kv = view_blocks(self._model, pool.blocks.view(self._reference.dtype))
+        self._decoder = decoder = Decoder(self._model, self._reference.weights, pool.blocks)
         for size in reversed(self._sizes.graphs):  # The smaller reuse the memory of the largest.
             batch = make_batch((), (), 1)
             pad_batch(batch, size, self._spare_block)
-            self._graphs.record(size, functools.partial(self._run_whole, self._upload(batch)))
+            self._graphs.record(
+                size, functools.partial(self._run_whole, decoder, self._upload(batch))
+            )
+        if self.blocks_per_state:
+            settling = self._upload(make_settling_batch((), ()))
+            self._graphs.record(_SETTLING, functools.partial(decoder.settle, settling))
         return pool
 
     def forward(self, step: Step, *, use_graphs: bool = True) -> Tensor:
         """Queue the step. Its last layer, or its whole graph, may still be running on return."""
+        assert self._decoder is not None
         num_tokens = sum(len(span.tokens) - span.start for span in step.spans)
         size = next((size for size in self._sizes.graphs if size >= num_tokens), None)
         with waiting_on_error(self._device):
             if size is not None and use_graphs:
-                batch = make_batch(
-                    step.spans, _present(step), tile_tokens(self._model, DECODE_ROWS)
-                )
+                batch = make_batch(step.spans, _present(step), self._decoding.tokens)
                 pad_batch(batch, size, self._spare_block)
                 self._upload(batch)
                 self._graphs.replay(size)
             else:
-                self._run_by_layers(step)
+                self._run_by_layers(self._decoder, step)
         return self._logits[: sum(span.num_draws for span in step.spans)]
+
+    def settle(self, drafts: Step) -> None:
+        batch = make_settling_batch(drafts.spans, _present(drafts))
+        if any(batch.runs):
+            with waiting_on_error(self._device):
+                self._upload(batch)
+                self._graphs.replay(_SETTLING)
+            wait(self._device)  # Only then may the states' blocks go to someone else.
 
     def check_usable(self) -> None:
         self._reference.check_usable()
@@ -122,7 +124,7 @@ class TritonBackend:
     def release(self) -> None:
         """Free all but what the reference has."""
         self._graphs.clear()
-        self._kv, self._logits = {}, torch.empty(0)
+        self._decoder, self._logits = None, torch.empty(0)
         self._staging.close()
         self.sampler.close()
         with contextlib.suppress(RuntimeError):  # A broken context must not hide what broke it.
@@ -137,21 +139,20 @@ class TritonBackend:
     def _upload(self, batch: Batch[Ids]) -> Batch[Tensor]:
         return Batch(*self._staging.upload([np.asarray(ids) for ids in batch]))
 
-    def _run_whole(self, batch: Batch[Tensor]) -> None:
-        residual = self._embed(batch)
+    def _run_whole(self, decoder: Decoder, batch: Batch[Tensor]) -> None:
+        residual = decoder.embed(batch)
         for layer in self._model.layers:
-            residual = self._layer(layer, batch, residual, DECODE_ROWS)
-        self._head(batch, residual)
+            residual = decoder.run_layer(layer, batch, residual, self._decoding)
+        self._write_logits(decoder, batch, residual)
 
-    def _run_by_layers(self, step: Step) -> None:
+    def _run_by_layers(self, decoder: Decoder, step: Step) -> None:
         def upload(present: Collection[int]) -> Batch[Tensor]:
-            tokens = tile_tokens(self._model, PREFILL_ROWS)
-            return self._upload(make_batch(step.spans, present, tokens))
+            return self._upload(make_batch(step.spans, present, self._prefilling.tokens))
 
         if not (present := _present(step)):
             return
         batch = upload(present)
-        residual = self._embed(batch)
+        residual = decoder.embed(batch)
         for layer in self._model.layers:
             wait(self._device)  # What has been queued can't be dropped.
             if (staying := _present(step)) != present:
@@ -161,58 +162,15 @@ class TritonBackend:
                 is_kept = np.repeat([i in staying for i in present], sizes)
                 kept = torch.from_numpy(np.flatnonzero(is_kept)).to(self._device)
                 present, batch, residual = staying, upload(staying), residual.keep(kept)
-            residual = self._layer(layer, batch, residual, PREFILL_ROWS)
-        self._head(batch, residual)
+            residual = decoder.run_layer(layer, batch, residual, self._prefilling)
+        self._write_logits(decoder, batch, residual)
 
-    def _embed(self, batch: Batch[Tensor]) -> _Residual:
-        x = self._reference.weights[self._model.embedding].index_select(0, batch.tokens)
-        if self._model.embedding_scale != 1:
-            x *= self._model.embedding_scale
-        return _Residual(x)
-
-    def _layer(
-        self, layer: Layer, batch: Batch[Tensor], residual: _Residual, rows: int
-    ) -> _Residual:
-        for sublayer in layer.mixer, layer.feed_forward:
-            x, normed = self._add_and_norm(residual, sublayer.input_norm)
-            match sublayer:
-                case Attention():
-                    update = self._attention(sublayer, batch, normed, rows)
-                case GatedMlp():
-                    update = self._gated_mlp(sublayer, normed)
-                case _:
-                    assert_never(sublayer)
-            residual = _Residual(x, update, sublayer.output_norm)
-        return residual
-
-    def _attention(
-        self, attention: Attention, batch: Batch[Tensor], x: Tensor, rows: int
-    ) -> Tensor:
-        reference, kv, rope = self._reference, self._kv[attention], attention.rope
-        frequencies = reference.weights[rope] if rope.frequencies else None
-        q_norm, k_norm = map(self._load_norm, (attention.query_norm, attention.key_norm))
-        qkv = reference.weights.linear(x, attention.qkv)
-        queries = rotate_and_store(attention, batch, qkv, kv, frequencies, q_norm, k_norm)
-        attended = attend(attention, batch, queries, kv, rows, self._sizes.programs)
-        return reference.weights.linear(attended, attention.output)
-
-    def _gated_mlp(self, mlp: GatedMlp, x: Tensor) -> Tensor:
-        gate_up = self._reference.weights.linear(x, mlp.gate_up)
-        return self._reference.weights.linear(activate(gate_up, mlp.activation), mlp.down)
-
-    def _head(self, batch: Batch[Tensor], residual: _Residual) -> None:
+    def _write_logits(self, decoder: Decoder, batch: Batch[Tensor], residual: Residual) -> None:
         if num_draws := len(batch.draws):
-            _, normed = self._add_and_norm(residual, self._model.final_norm)
-            rows = normed.index_select(0, batch.draws)
-            self._logits[:num_draws] = self._reference.weights.linear(rows, self._model.head)
-
-    def _add_and_norm(self, residual: _Residual, norm: RmsNorm) -> tuple[Tensor, Tensor]:
-        x, update, update_norm = residual
-        return add_and_norm(x, update, self._load_norm(update_norm), self._load_norm(norm))
-
-    def _load_norm(self, norm: RmsNorm | None) -> LoadedNorm:
-        return LoadedNorm(self._reference.weights[norm], norm.epsilon) if norm else LoadedNorm()
+            self._logits[:num_draws] = decoder.compute_logits(batch, residual)
 
 
 def _present(step: Step) -> list[int]:
-    return [index for index, left in enumerate(step.left) if not left]
+    """Return the indices of the spans that have something to compute, and have not left."""
+    spans = enumerate(step.spans)
+    return [i for i, span in spans if span.start < len(span.tokens) and not step.left[i]]

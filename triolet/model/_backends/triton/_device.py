@@ -40,11 +40,11 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[int | str, Callable[[], None]] = {}
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def record(self, key: int, work: Callable[[], None]) -> None:
+    def record(self, key: int | str, work: Callable[[], None]) -> None:
         if self._device.type != "cuda":
             self._replays[key] = work  # Like a graph, it is bound to the addresses of its inputs.
             return
@@ -60,7 +60,7 @@ class Graphs:
                 work()
         self._replays[key] = graph.replay
 
-    def replay(self, key: int) -> None:
+    def replay(self, key: int | str) -> None:
         self._replays[key]()
 
     def clear(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 import triton
@@ -10,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS
+from triolet.model._backends.torch._weights import Weights
 from triolet.model._backends.triton._batch import Batch
-from triolet.model._spec._layers import Attention
+from triolet.model._spec._layers import Activation, Attention, ClampedSwish
+from triolet.model._spec._weights import RmsNorm
 
 _GATE_TILE = 1024
 
@@ -23,60 +25,122 @@ class LoadedNorm(NamedTuple):
     epsilon: float = 0.0
 
 
-def add_and_norm(
-    x: Tensor, update: Tensor | None, update_norm: LoadedNorm, norm: LoadedNorm
-) -> tuple[Tensor, Tensor]:
-    """Add *update*, through its own norm. Return the sum, and the sum normed."""
+class Update(NamedTuple):
+    """Turns the stream into ``(stream + norm(values) * scale) * stream_scale``."""
+
+    values: Tensor | None = None
+    norm: LoadedNorm = LoadedNorm()
+    scale: float = 1
+    stream_scale: Tensor | None = None
+
+
+def load_norm(weights: Weights, norm: RmsNorm | None) -> LoadedNorm:
+    return LoadedNorm(weights[norm], norm.epsilon) if norm else LoadedNorm()
+
+
+def whole_row_options(size: int) -> dict[str, int]:
+    """Return the options of a kernel in which one program has a whole row of this size."""
+    tile = triton.next_power_of_2(size)
+    return {"SIZE": size, "TILE": tile, "num_warps": min(16, max(4, tile // 256))}
+
+
+def activation_options(activation: Activation) -> dict[str, float | None]:
+    """Return the options of a kernel that calls `apply_gate`."""
+    match activation:
+        case "silu" | "gelu":
+            return {"IS_GELU": activation == "gelu", "SLOPE": None, "LIMIT": None}
+        case ClampedSwish(slope=slope, limit=limit):
+            return {"IS_GELU": False, "SLOPE": float(slope), "LIMIT": float(limit)}
+        case _:
+            assert_never(activation)
+
+
+def add_and_norm(x: Tensor, update: Update, norm: LoadedNorm) -> tuple[Tensor, Tensor]:
+    """Return the stream *x* after the update, and the same normed."""
     sums, normed = torch.empty_like(x), torch.empty_like(x)
-    tile = triton.next_power_of_2(x.shape[1])
     _add_and_norm[(len(x),)](
-        *(x, update, *update_norm, *norm, sums, normed),
-        SIZE=x.shape[1],
-        TILE=tile,
-        num_warps=min(16, max(4, tile // 256)),
+        *(x, update.values, *update.norm, update.stream_scale, *norm, sums, normed),
+        UPDATE_SCALE=update.scale,
+        **whole_row_options(x.shape[1]),
     )
     return sums, normed
 
 
-def activate(gate_up: Tensor, activation: str) -> Tensor:
-    rows, size = len(gate_up), gate_up.shape[1] // 2
-    gated = gate_up.new_empty(rows, size)
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """Each of the two may be some of the columns of a wider tensor."""
+    rows, size = gate.shape
+    gated = gate.new_empty(rows, size)
     _activate[(rows, triton.cdiv(size, _GATE_TILE))](
-        gate_up, gated, IS_GELU=activation == "gelu", SIZE=size, TILE=_GATE_TILE
+        *(gate, up, gated),
+        GATE_STRIDE=gate.stride(0),
+        UP_STRIDE=up.stride(0),
+        SIZE=size,
+        TILE=_GATE_TILE,
+        **activation_options(activation),
     )
     return gated
 
 
 def rotate_and_store(
+    weights: Weights,
     attention: Attention,
     batch: Batch[Tensor],
     qkv: Tensor,
     kv: Tensor,  # One layer's: [blocks, keys or values, positions, KV heads, head_dim]
-    frequencies: Tensor | None,
-    query_norm: LoadedNorm,
-    key_norm: LoadedNorm,
 ) -> Tensor:
-    """Norm and turn queries and keys, put keys and values in *kv*, and return the queries."""
+    """Norm and turn the heads, put any keys and values in *kv*, and return the queries."""
     queries = qkv.new_empty(len(qkv), attention.num_heads, attention.head_dim)
-    group = attention.group_size
+    rope, growth, has_keys = attention.rope, attention.query_growth, attention.keys_from is None
+    heads = triton.next_power_of_2(attention.group_size + has_keys)
+    dims = triton.next_power_of_2(attention.head_dim)
     _rotate_and_store[(len(qkv), attention.num_kv_heads)](
         *(qkv, queries, kv, batch.positions, batch.slots),
-        *(frequencies, attention.rope.scale, *query_norm, *key_norm),
-        PAIRS=0 if frequencies is None else len(frequencies),
+        *(weights[rope] if rope.frequencies else None, rope.scale),
+        *load_norm(weights, attention.query_norm),
+        *load_norm(weights, attention.key_norm),
+        *load_norm(weights, attention.value_norm),
+        GROWTH_RATE=growth and growth.rate,
+        GROWTH_PERIOD=growth and growth.period,
+        HAS_KEYS=has_keys,
+        QUERY_SPACING=1 + attention.is_gated,
+        WIDTH=attention.qkv.outputs,
+        PAIRS=len(rope.frequencies),
         KV_HEADS=attention.num_kv_heads,
-        GROUP=group,
+        GROUP=attention.group_size,
         HEAD_DIM=attention.head_dim,
         BLOCK_TOKENS=BLOCK_TOKENS,
         BLOCK_STRIDE=kv.stride(0),
-        HEADS=triton.next_power_of_2(group + 1),
-        DIMS=triton.next_power_of_2(attention.head_dim),
+        HEADS=heads,
+        DIMS=dims,
+        num_warps=min(16, max(4, heads * dims // 512)),
     )
     return queries
 
 
 @triton.jit
-def _load(pointers, mask):
+def load_floats(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def apply_norm(row, weight, epsilon, columns, SIZE: tl.constexpr):
+    """Take one row, padded with zeros, through a `LoadedNorm`."""
+    if weight is not None:
+        row *= tl.rsqrt(tl.sum(row * row) / SIZE + epsilon)
+        row *= load_floats(weight + columns, columns < SIZE)
+    return row
+
+
+@triton.jit
+def apply_gate(gate, up, IS_GELU: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr):
+    z = gate
+    if IS_GELU:  # (1 + tanh(z / 2)) / 2 is the sigmoid of z.
+        z = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    if LIMIT is not None:  # On a GPU, tl.minimum would turn NaN into the limit.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        z = SLOPE * gate
+    return gate / (1 + tl.exp(-z)) * up
 
 
 @triton.jit
@@ -85,36 +149,57 @@ def _add_and_norm(
     update,
     update_weight,
     update_epsilon,
+    stream_scale,
     weight,
     epsilon,
     sums,
     normed,
+    UPDATE_SCALE: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ):
     columns = tl.arange(0, TILE)
     places, inside = tl.program_id(0) * SIZE + columns, columns < SIZE
-    total = _load(x + places, inside)
+    total = load_floats(x + places, inside)
     if update is not None:
-        change = _load(update + places, inside)
-        if update_weight is not None:
-            change *= tl.rsqrt(tl.sum(change * change) / SIZE + update_epsilon)
-            change *= _load(update_weight + columns, inside)
+        change = load_floats(update + places, inside)
+        change = apply_norm(change, update_weight, update_epsilon, columns, SIZE)
+        if UPDATE_SCALE != 1:
+            change *= UPDATE_SCALE
         total += change
+    if stream_scale is not None:
+        total *= tl.load(stream_scale)
     tl.store(sums + places, total, inside)
-    total *= tl.rsqrt(tl.sum(total * total) / SIZE + epsilon)
-    tl.store(normed + places, total * _load(weight + columns, inside), inside)
+    tl.store(normed + places, apply_norm(total, weight, epsilon, columns, SIZE), inside)
 
 
 @triton.jit
-def _activate(gate_up, gated, IS_GELU: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
+def _activate(
+    gates,
+    ups,
+    gated,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    IS_GELU: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
     row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gate = _load(gate_up + 2 * row * SIZE + columns, columns < SIZE)
-    up = _load(gate_up + (2 * row + 1) * SIZE + columns, columns < SIZE)
-    z = gate
-    if IS_GELU:  # (1 + tanh(z / 2)) / 2 is the sigmoid of z.
-        z = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    tl.store(gated + row * SIZE + columns, gate / (1 + tl.exp(-z)) * up, columns < SIZE)
+    gate = load_floats(gates + row * GATE_STRIDE + columns, columns < SIZE)
+    up = load_floats(ups + row * UP_STRIDE + columns, columns < SIZE)
+    result = apply_gate(gate, up, IS_GELU, SLOPE, LIMIT)
+    tl.store(gated + row * SIZE + columns, result, columns < SIZE)
+
+
+@triton.jit
+def _norm_heads(x, partner, weight, epsilon, dims, partners, is_normed, HEAD_DIM: tl.constexpr):
+    """Norm some of the heads in *x*, and the same heads in its rearranged copy."""
+    scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + epsilon)[:, None]
+    normed = x * (scale * load_floats(weight + dims, is_normed))
+    normed_partner = partner * scale * load_floats(weight + partners, is_normed)
+    return tl.where(is_normed, normed, x), tl.where(is_normed, normed_partner, partner)
 
 
 @triton.jit
@@ -130,6 +215,13 @@ def _rotate_and_store(
     query_epsilon,
     key_weight,
     key_epsilon,
+    value_weight,
+    value_epsilon,
+    GROWTH_RATE: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
+    HAS_KEYS: tl.constexpr,
+    QUERY_SPACING: tl.constexpr,  # In heads. It is 2 where a gate follows each query head.
+    WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -142,31 +234,41 @@ def _rotate_and_store(
     """A program has one row's share of a KV head: GROUP query heads, and after them the key."""
     row, kv_head = tl.program_id(0), tl.program_id(1)
     members, dims = tl.broadcast(tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :])
-    is_query, is_key = (members < GROUP) & (dims < HEAD_DIM), (members == GROUP) & (dims < HEAD_DIM)
-    heads = tl.where(members < GROUP, kv_head * GROUP + members, KV_HEADS * GROUP + kv_head)
-    starts = qkv + (row * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM
+    is_query = (members < GROUP) & (dims < HEAD_DIM)
+    is_key = (members == GROUP) & (dims < HEAD_DIM) & HAS_KEYS
+    query_heads, key_head = kv_head * GROUP + members, KV_HEADS * GROUP * QUERY_SPACING + kv_head
+    heads = tl.where(members < GROUP, query_heads * QUERY_SPACING, key_head)
+    starts = qkv + row * WIDTH + heads * HEAD_DIM
     partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
-    x = _load(starts + dims, is_query | is_key)
-    partner = _load(starts + partners, is_query | is_key)
+    x = load_floats(starts + dims, is_query | is_key)
+    partner = load_floats(starts + partners, is_query | is_key)
 
     if query_weight is not None:
-        epsilon = tl.where(tl.arange(0, HEADS) < GROUP, query_epsilon, key_epsilon)
-        scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + epsilon)[:, None]
-        x *= scale * (_load(query_weight + dims, is_query) + _load(key_weight + dims, is_key))
-        partner *= scale
-        partner *= _load(query_weight + partners, is_query) + _load(key_weight + partners, is_key)
+        x, partner = _norm_heads(
+            x, partner, query_weight, query_epsilon, dims, partners, is_query, HEAD_DIM
+        )
+    if key_weight is not None:
+        x, partner = _norm_heads(
+            x, partner, key_weight, key_epsilon, dims, partners, is_key, HEAD_DIM
+        )
+    position = tl.load(positions + row)
     if frequencies is not None:
-        angles = tl.load(positions + row) * tl.load(frequencies + dims % PAIRS)
+        angles = position * tl.load(frequencies + dims % PAIRS)
         turned = x * tl.cos(angles) + tl.where(dims < PAIRS, -partner, partner) * tl.sin(angles)
         x = tl.where(dims < 2 * PAIRS, turned * rope_scale, x)
+    if GROWTH_RATE is not None:
+        x *= tl.where(is_query, 1 + GROWTH_RATE * tl.log(1.0 + position // GROWTH_PERIOD), 1.0)
+    tl.store(queries + (row * KV_HEADS * GROUP + query_heads) * HEAD_DIM + dims, x, is_query)
 
-    tl.store(queries + (row * KV_HEADS * GROUP + heads) * HEAD_DIM + dims, x, is_query)
-    slot = tl.load(slots + row)
-    block = kv + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE
-    key = block + (slot % BLOCK_TOKENS * KV_HEADS + kv_head) * HEAD_DIM + dims
-    value = _load(starts + KV_HEADS * HEAD_DIM + dims, is_key)
-    # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
-    # value is stored as zeros under a key of NaN, which only later positions see.
-    is_spoiled = tl.sum(tl.where(tl.abs(value) < float("inf"), 0, 1)) > 0
-    tl.store(key, tl.where(is_spoiled, float("nan"), x), is_key)
-    tl.store(key + BLOCK_TOKENS * KV_HEADS * HEAD_DIM, tl.where(is_spoiled, 0.0, value), is_key)
+    if HAS_KEYS:
+        slot = tl.load(slots + row)
+        block = kv + (slot // BLOCK_TOKENS).to(tl.int64) * BLOCK_STRIDE
+        key = block + (slot % BLOCK_TOKENS * KV_HEADS + kv_head) * HEAD_DIM + dims
+        value = load_floats(starts + KV_HEADS * HEAD_DIM + dims, is_key)  # Zeros in other rows.
+        value = apply_norm(value, value_weight, value_epsilon, dims, HEAD_DIM)
+        # Earlier positions weigh a value by zero, which would not hide NaN or infinity. So such a
+        # value is stored as zeros under a key of NaN, which only later positions see.
+        is_spoiled = tl.sum(tl.where(tl.abs(value) < float("inf"), 0, 1)) > 0
+        tl.store(key, tl.where(is_spoiled, float("nan"), x), is_key)
+        value = tl.where(is_spoiled, 0.0, value)
+        tl.store(key + BLOCK_TOKENS * KV_HEADS * HEAD_DIM, value, is_key)

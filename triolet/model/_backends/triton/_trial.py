@@ -12,17 +12,27 @@ import torch
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Sampling, ScoreRequest, Span, Step
-from triolet.model._backends._backend import LOGITS_MULTIPLE
+from triolet._protocol import (
+    BLOCK_TOKENS,
+    Ids,
+    Sampling,
+    ScoreRequest,
+    Span,
+    SpanResult,
+    StateBlocks,
+    Step,
+)
+from triolet.model._backends._backend import LOGITS_MULTIPLE, cut_to_draft, first_span
 from triolet.model._backends._pool import round_up
 from triolet.model._backends.torch._backend import TorchBackend
 from triolet.model._backends.torch._device_memory import too_little_memory
 from triolet.model._backends.triton._backend import TritonBackend
+from triolet.model._spec._layers import Experts
 
 # Two right answers differ by their rounding: in bfloat16, a real model's logits are some 3% off.
 TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 0.003}
 
-_TRIAL_BLOCKS = 16
+_TRIAL_BLOCKS, _TRIAL_STATES = 16, 3
 _INTERPRETED_BLOCKS = 256
 _PENALIZED = Sampling(
     temperature=0, presence_penalty=1.5, frequency_penalty=0.7, repetition_penalty=1.3
@@ -35,12 +45,7 @@ def open_triton(reference: TorchBackend, check_cancelled: Callable[[], None]) ->
         torch.cuda.set_device(reference.device)  # Triton launches on the thread's current one.
     backend = TritonBackend(reference)
     try:
-        for pool in backend.allocate(_TRIAL_BLOCKS), reference.allocate(_TRIAL_BLOCKS):
-            for block in range(_TRIAL_BLOCKS):
-                pool.write_block(block, memoryview(b"\xff" * backend.block_bytes))  # NaN.
-        for name, step in _trial_steps(reference, backend.max_step_draws):
-            check_cancelled()
-            _compare_logits(name, step, backend, reference)
+        _compare_steps(backend, reference, check_cancelled)
         reference.allocate(1)
         _compare_draws(backend, reference)
         check_cancelled()
@@ -59,24 +64,67 @@ def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -
     return float(np.sqrt((logits - expected).var(axis=1).mean() / expected.var(axis=1).mean()))
 
 
+def _count_trial_blocks(reference: TorchBackend) -> int:
+    return _TRIAL_BLOCKS + _TRIAL_STATES * reference.blocks_per_state
+
+
+def _compare_steps(
+    backend: TritonBackend, reference: TorchBackend, check_cancelled: Callable[[], None]
+) -> None:
+    num_blocks = _count_trial_blocks(reference)
+    for pool in backend.allocate(num_blocks), reference.allocate(num_blocks):
+        for block in range(num_blocks):
+            pool.write_block(block, memoryview(b"\xff" * backend.block_bytes))  # NaN.
+    for name, step in _trial_steps(reference, backend.max_step_draws):
+        check_cancelled()
+        _compare_logits(name, step, backend, reference)
+        if backend.blocks_per_state:
+            accepted = Step(tuple(map(_accept_draft, step.spans)), step.left)
+            backend.settle(accepted)
+            reference.settle(accepted)
+
+
 def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[str, Step]]:
-    """Yield two prompts in scattered blocks, then a decode row and a draft that need padding."""
+    """Yield two prompts in scattered blocks, then a decode row and a draft that need padding.
+
+    With states, the decode row writes its own to other blocks, and a third step reads both.
+    """
     model, length, short = reference.architecture, largest_graph + BLOCK_TOKENS, 3
-    tokens = array("i", np.random.default_rng(0).integers(model.vocab_size, size=length + 1))
+    tokens = array("i", np.random.default_rng(0).integers(model.vocab_size, size=length + 2))
     blocks = array("i", range(_TRIAL_BLOCKS))[::-1]
+    state_blocks = array("i", range(_TRIAL_BLOCKS, _count_trial_blocks(reference)))[::-1]
+    first, moved, second = (state_blocks[i::_TRIAL_STATES] for i in range(_TRIAL_STATES))
 
-    def span(start: int, end: int, first_block: int, num_draws: int) -> Span:
-        return Span(tokens[:end], start, blocks[first_block:], 1, num_draws, Sampling())
+    def span(start: int, end: int, first_block: int, num_draws: int, *states: Ids) -> Span:
+        state = StateBlocks(states[0], states[-1]) if reference.blocks_per_state else None
+        return Span(
+            tokens[:end], start, blocks[first_block:], 1, num_draws, Sampling(), state=state
+        )
 
-    yield "a prefill", Step((span(0, length, 1, 2), span(0, short, 0, 1)), bytearray(2))
-    spans = span(length, length + 1, 1, 1), span(short, short + 2, 0, 2)
-    yield "a graph", Step(spans, bytearray(2))
+    spans = span(0, length, 1, 2, first), span(0, short, 0, 1, second)
+    yield "a prefill", Step(spans, bytearray(2))
+    draft = attrs.evolve(span(short, short + 2, 0, 2, second), num_drafted=1)
+    yield "a graph", Step((span(length, length + 1, 1, 1, first, moved), draft), bytearray(2))
+    if reference.blocks_per_state:
+        spans = span(length + 1, length + 2, 1, 1, moved), span(short + 2, short + 4, 0, 2, second)
+        yield "a step after a draft", Step(spans, bytearray(2))
+
+
+def _accept_draft(span: Span) -> Span:
+    return cut_to_draft(span, SpanResult(span.tokens[len(span.tokens) - span.num_drafted :]))
 
 
 def _compare_logits(name: str, step: Step, backend: TritonBackend, reference: TorchBackend) -> None:
     logits = backend.sampler.read(backend.forward(step))
-    error = relative_error(logits, reference.forward(step)[:, : logits.shape[1]])
-    if not error <= TOLERANCES[reference.dtype]:  # NaN fails too.
+    expected = reference.forward(step)[:, : logits.shape[1]]
+    tolerance = TOLERANCES[reference.dtype]
+    if reference.architecture.sublayers_of(Experts) and np.isfinite(logits).all():
+        # Rounding may swap two experts that are nearly tied, and that changes a row just as much
+        # in any type. So a mixture gets the widest tolerance, and its worst row is excused.
+        kept = (logits - expected).var(axis=1).argsort()[:-1]
+        logits, expected, tolerance = logits[kept], expected[kept], max(TOLERANCES.values())
+    error = relative_error(logits, expected)
+    if not error <= tolerance:  # NaN fails too.
         raise StartupError(f"the logits of {name} are {error:.1%} off those of the torch back end")
 
 
@@ -122,13 +170,19 @@ def _count_blocks(backend: TritonBackend, reference: TorchBackend) -> int:
     # The allocator keeps the step's peak, so that counts as used. As much again is left for the
     # gaps that steps of other sizes make in it.
     spare = budget.used_bytes - before + backend.sampler.transient_bytes
-    return budget.count_blocks(backend.block_bytes, spare)
+    trial_pool = _count_trial_blocks(reference) * backend.block_bytes  # The real one replaces it.
+    return budget.count_blocks(backend.block_bytes, spare - trial_pool)
 
 
 def _run_largest_step(backend: TritonBackend) -> None:
-    """Run the most tokens and draws, all penalized and scored, in spans that share one block."""
+    """Run the most tokens and draws, all penalized and scored, in spans that share their blocks.
+
+    No tensor's size depends on the routing, so no other step of a mixture takes more.
+    """
     length = backend.max_step_tokens // backend.max_step_draws
-    tokens, blocks = array("i", [0] * length), array("i", [0])
-    span = Span(tokens, 0, blocks, 1, 1, _PENALIZED, scoring=ScoreRequest(20, ()))
+    span, _ = first_span(array("i", [0] * length), backend.blocks_per_state)
+    span = attrs.evolve(
+        span, num_prompt_tokens=1, sampling=_PENALIZED, scoring=ScoreRequest(20, ())
+    )
     step = Step((span,) * backend.max_step_draws, bytearray(backend.max_step_draws))
     backend.sampler.draw(step, backend.forward(step))
