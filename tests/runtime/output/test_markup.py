@@ -151,8 +151,11 @@ def test_a_call_that_is_cut_later_has_only_its_whole_arguments(form, start, rest
     assert parse_anyhow(start + rest, form) == ("", rest, [CALL_F])
 
 
+TEXT = st.text("C:\\\"'n\n,}]é\N{GRINNING FACE}\0")
+
+
 @given(
-    st.dictionaries(st.text(), st.recursive(st.text() | st.integers() | st.none(), st.lists)),
+    st.dictionaries(TEXT, TEXT | st.lists(TEXT | st.integers() | st.none())),
     st.booleans(),
 )
 def test_valid_json_is_never_changed_by_a_repair(arguments, is_ascii):

@@ -55,7 +55,7 @@ class ControlGuard:
         spelling = _any_of(self._aliases) if self._aliases else "(?!)"
         self._spelling = re.compile(spelling)
         self._first_letter = re.compile(f"(?={spelling}).", re.DOTALL)
-        self._spelling_or_mark = re.compile(f"{spelling}|{_MARK}|{re.escape(_ESCAPED_MARK)}")
+        self._spelling_or_mark = re.compile(f"{spelling}|[{_MARK}]|{re.escape(_ESCAPED_MARK)}")
         self._longest = max(map(len, [*self._aliases, _ESCAPED_MARK]))
 
     def mark(self, value: Any, allowance: Allowance) -> Any:
@@ -75,7 +75,7 @@ class ControlGuard:
 
     def for_twin(self, text: str, allowance: Allowance) -> str | None:
         """Prepare a template's output for the twin. Return None if it has no need of the twin."""
-        if _MARK not in text and _ESCAPED_MARK not in text:
+        if not any(each in text for each in (*_MARK, _ESCAPED_MARK)):  # It may have cut a mark.
             return None
         return self._replace(
             self._spelling_or_mark, lambda found: self._aliases.get(found, ""), text, allowance

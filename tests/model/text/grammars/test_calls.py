@@ -152,6 +152,13 @@ def test_a_malformed_schema_is_refused_or_passed_over(kind, schema):
         chats.compile_bytes(format_of(kind), constraint_for([strict(loose)]))
 
 
+def test_references_cannot_multiply_a_grammar_without_limit():
+    properties = {f"p{n}": {"$ref": "#/$defs/Big"} for n in range(2000)}
+    big = tool("f", properties, **{"$defs": {"Big": {"enum": [f"v{n}" for n in range(9000)]}}})
+    with pytest.raises(InvalidRequestError, match="is written out"):
+        chats.compile_bytes(format_of(TAGS), constraint_for([big]))
+
+
 def test_a_lenient_schema_may_have_the_keywords_that_pydantic_writes():
     class Record(pydantic.BaseModel):
         numbers: set[int]

@@ -1,5 +1,7 @@
 """Any ordinary history reaches any template whole, and a longer one keeps the prompt's start."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,12 +71,12 @@ def test_missing_turns_are_put_in():
     assert turns_of(kind, "the user after a result")[-2:] == ["assistant\nOK.", "user\nagain."]
 
 
-def test_each_call_goes_before_its_own_result():
-    _, *turns = turns_of("bare JSON", "results out of order")
-    assert ["two." in turns[0], turns[1], "one." in turns[2], turns[3]] == [
-        *(True, "tool\nresult1."),
-        *(True, "tool\nresult0."),
-    ]
+def test_results_are_paired_with_their_calls_whatever_order_they_came_in():
+    def order(kind):
+        return re.findall(r"one|two|result.", "".join(turns_of(kind, "results out of order")))
+
+    assert order("JSON in tags") == ["one", "two", "result0", "result1"]
+    assert order("bare JSON") == ["one", "result0", "two", "result1"]
 
 
 def test_tools_that_a_template_fails_on_are_described_in_its_own_format():

@@ -81,9 +81,9 @@ class ReplyProber:
             return self._render(self._chat([], None), True)
         return ""
 
-    def opening(self) -> str:
-        """Return what a prompt that asks for a thought has after the header."""
-        return self._after_question([], "high").removeprefix(self.header)
+    def opening(self, effort: str) -> str:
+        """Return what a prompt has after the header."""
+        return self._after_question([], effort).removeprefix(self.header)
 
     def reply(self, message: Message) -> str:
         """Return the message as it is written, or the empty string if it is refused."""

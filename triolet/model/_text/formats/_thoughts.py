@@ -70,7 +70,8 @@ def without_thought(lead: str, thought: ThoughtFormat | None) -> str:
 def _opener(prober: ReplyProber, lead: str, closer: str) -> str:
     """Return the opener of a thought, which is before it, in the prompt, or even in the header."""
     in_header = "".join(atoms(prober.header.rstrip())[-1:])
-    candidates = lead, prober.opening(), in_header if in_header == closer.replace("/", "") else ""
+    is_open = in_header == closer.replace("/", "") or prober.opening("none").strip() == closer
+    candidates = lead, prober.opening("high"), in_header if is_open else ""
     return next((each.lstrip("\n") for each in candidates if each.strip()), "")
 
 

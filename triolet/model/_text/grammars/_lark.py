@@ -9,9 +9,11 @@ from typing import Any
 
 import llguidance
 
+from triolet._errors import InvalidRequestError
 from triolet._protocol import KEY, NAME, Pattern
 from triolet.model._text.grammars._building import Part
 
+MAX_SIZE = 2**21
 ANY = "/(?s:.*)/"
 
 # Fixed spacing, since a small model that may write white space sometimes never stops.
@@ -25,13 +27,10 @@ class GrammarWriter:
     """Each method returns the name of what it adds, and adds the same thing only once.
 
     What a client wrote goes into parts of its own or into literals, so it can't add a rule.
-
-    Attributes:
-        size: The characters of the parts so far.
     """
 
     def __init__(self) -> None:
-        self.size = 0
+        self._size = 0
         self._rules: list[str] = []
         self._parts: list[Part] = []
         self._names: dict[str, str] = {}
@@ -40,6 +39,16 @@ class GrammarWriter:
     def finish(self, start: str) -> list[Part]:
         rules = "\n".join([_NO_FORCING, f"start: {start}", *self._rules])
         return [{"lark_grammar": rules}, *self._parts]
+
+    def charge(self, text: str) -> None:
+        """Count text that comes of following references, which can multiply a schema's size."""
+        self._size += len(text)
+        if self._size > MAX_SIZE:
+            raise InvalidRequestError(
+                f"the tools' schemas have over {MAX_SIZE} characters once each $ref is written "
+                "out, which this model's format of calls needs; simplify them, or send fewer",
+                "tools",
+            )
 
     def new_name(self) -> str:
         """Return the name of a rule that will be given to `define`, and may refer to itself."""
@@ -67,7 +76,6 @@ class GrammarWriter:
 
     def part(self, **grammar: object) -> str:
         if (key := json.dumps(grammar)) not in self._names:
-            self.size += len(key)
             self._names[key] = f"@part{len(self._parts)}"
             self._parts.append({"name": f"part{len(self._parts)}", **grammar})
         return self._names[key]

@@ -25,7 +25,6 @@ from triolet.model._text.grammars._lark import (
 
 Schema = Mapping[str, Any]
 
-MAX_SIZE = 2**20  # Of a grammar's parts, each of which may need a copy of the definitions.
 MAX_BRANCHES = 256  # Of one schema, since references can lead in a circle.
 
 _UNSUPPORTED = frozenset(
@@ -75,6 +74,8 @@ class ParameterGrammar:
         try:
             objects = [each for each in self._branches(self._root) if each["type"] == "object"]
             return either(self._members(each, self._argument) for each in objects or [{}])
+        except InvalidRequestError:
+            raise
         except (TypeError, ValueError, AttributeError, KeyError, RecursionError):
             self._pass_over("a schema that is malformed or nested too deeply")
         return ParameterGrammar(self._writer, self._format, self._name, {}).arguments()
@@ -105,7 +106,9 @@ class ParameterGrammar:
             elif "anyOf" in rest or "oneOf" in rest:
                 options = rest.pop("anyOf" if "anyOf" in rest else "oneOf")
             else:
-                yield from _by_type(rest)
+                for branch in _by_type(rest):
+                    self._writer.charge(json.dumps(branch))
+                    yield branch
                 continue
             waiting += (_merged(rest, option) for option in options[: MAX_BRANCHES + 1])
 
@@ -140,6 +143,7 @@ class ParameterGrammar:
         for branch in self._branches(schema):
             kind = "number" if branch["type"] == "integer" else branch["type"]
             opener = written((form.key_opener, KEY, form.key_closers[kind]), key)
+            self._writer.charge(opener + closer)
             if kind != "string":
                 alternatives.append(f"{opener} {self._json(branch)} {closer}")
             elif key is not None or KEY not in form.value_closer:
@@ -237,10 +241,8 @@ class ParameterGrammar:
     def _json(self, schema: Schema) -> str:
         """Return a value as JSON. Its references need the root, which becomes a definition."""
         if '"$ref"' in json.dumps(schema):
-            if self._writer.size > MAX_SIZE:
-                self._pass_over("too many parameters that refer to definitions")
-                return self._json({})
             text = json.dumps({"value": schema, "root": self._root})
+            self._writer.charge(text)
             definitions = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
             schema = {"$ref": "#/$defs/value", "$defs": definitions}
         return self._writer.json(schema, is_lenient=self._is_lenient)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -70,6 +70,7 @@ def fit(chat: Chat, needs: Needs, form: CallFormat, allowance: Allowance) -> Cha
     """Return the chat as the template needs it. Calls that become text are written in *form*."""
     steps: list[tuple[object, Callable[[Messages], Messages]]] = [
         (True, _complete_calls),
+        (True, _order_results),
         (needs.one_system or needs.no_system, _join_opening_system),
         (chat.tools and needs.explained_calls, partial(_explain_tools, chat, needs, form)),
         (needs.no_later_system or needs.no_system, _move_later_system),
@@ -90,7 +91,7 @@ def fit(chat: Chat, needs: Needs, form: CallFormat, allowance: Allowance) -> Cha
     for is_needed, step in steps:
         if is_needed:
             messages = step(_pausing(messages, allowance))
-    tools = () if needs.tools_as_text else chat.tools
+    tools = () if needs.tools_as_text else list(chat.tools)
     return attrs.evolve(chat, messages=list(messages), tools=tools)
 
 
@@ -142,6 +143,18 @@ def _complete(call: dict[str, Any], number: int) -> dict[str, Any]:
     if not isinstance(arguments := function["arguments"], dict):  # It may not even be JSON.
         function = {**function, "arguments": {} if arguments is None else {"arguments": arguments}}
     return {**call, "id": call["id"] or f"call{number:05}", "function": function}
+
+
+def _order_results(messages: Messages) -> Messages:
+    """Clients send results as they finish, but most templates pair them with calls by position."""
+    places: dict[str, int] = {}
+    for is_result, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            run.sort(key=lambda each: places.get(each["tool_call_id"], len(places)))
+        else:
+            places = {call["id"]: i for i, call in enumerate(run[-1].get("tool_calls", ()))}
+        yield from run
 
 
 def _join_opening_system(messages: Messages) -> Messages:
@@ -250,7 +263,7 @@ def _part_text_from_calls(messages: Messages) -> Messages:
         yield message
 
 
-def _put_user_first(messages: Messages) -> Iterator[dict[str, Any]]:
+def _put_user_first(messages: Messages) -> Messages:
     opening, rest = _split_opening_system(messages)
     rest = iter(rest)
     following = list(itertools.islice(rest, 1))

@@ -59,6 +59,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _allowance.get().reserve(CHARACTER_BYTES * sum(map(len, listed)))
         return "".join(listed)
 
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja would rewrite the traceback, which leaves the variables in a reference cycle."""
+        raise
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Some templates keep a queue in a list. Every list that one is given is a copy."""
         is_queue = type(obj) is list and attr in ("append", "pop")
@@ -99,7 +103,8 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own, it doesn't escape HTML."""
     if isinstance(value, Iterator):  # The result of a filter such as `map`.
         value = list(value)
-    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    # The check keeps a table of the open values, which would stay in a cycle if it were stopped.
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, check_circular=False, **options)
     # Encoding piece by piece can be stopped, but it is slow and leaves cycles for the collector.
     is_quick = encoder.indent is None and _is_small(value)
     return join(
