@@ -1,4 +1,8 @@
+import functools
+import inspect
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +14,29 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="package", autouse=True)
+def quicker_interpreter():
+    """Spare Triton's interpreter two chores that take most of its time and change no result.
+
+    It lists the language's functions again at each call within a kernel, and it checks every
+    operation on integers for an overflow that it then doesn't report.
+    """
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    @functools.cache
+    def list_builtins(owner):
+        return [name for name, each in inspect.getmembers(owner) if tl.core.is_builtin(each)]
+
+    quick = SimpleNamespace(**vars(inspect))
+    quick.getmembers = lambda owner: [(name, getattr(owner, name)) for name in list_builtins(owner)]
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "inspect", quick)
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.model.backends.triton.models import open_pair
 from triolet._errors import StartupError
 from triolet._units import MIB
 from triolet.model._backends.torch._device_memory import DeviceBudget
+from triolet.model._backends.triton import _backend, _trial
 
 
 @pytest.fixture
@@ -39,3 +41,21 @@ def test_the_pool_gets_what_is_left(gpu, mebibytes, fraction, num_blocks):
 def test_a_budget_with_no_room_for_a_pool_says_what_is_missing(gpu):
     with pytest.raises(StartupError, match=r"112 MiB short.*--gpu-memory-budget"):
         DeviceBudget(torch.device("cuda:0"), 1124 * MIB).count_blocks(MIB, 100 * MIB)
+
+
+@pytest.mark.triton
+def test_the_real_pool_gets_the_room_of_the_trial_and_its_states(hybrid_checkpoint, monkeypatch):
+    """The largest step is run first, here one of two tokens, and writes a state too."""
+    sizes = _backend.StepSizes(step_tokens=2, graphs=(1,), programs=1)
+    monkeypatch.setattr(_backend, "INTERPRETED", sizes)
+    monkeypatch.setattr(_backend, "ON_GPU", sizes)
+    with open_pair(hybrid_checkpoint, num_blocks=16, num_states=3) as pair:
+        room = 100 * len(pair.nan) + pair.backend.sampler.transient_bytes
+        budget = SimpleNamespace(
+            used_bytes=0, count_blocks=lambda size, spare: (room - spare) // size
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(pair.reference, "budget", budget)
+            assert _trial._count_blocks(pair.backend, pair.reference) == 100 + 16 + 3 * 4
+        written = [pair.block(number) != pair.nan for number in range(6)]
+        assert written == [True] * 5 + [False]  # One block of keys and values, and one state.

@@ -85,3 +85,11 @@ def test_a_head_that_several_programs_share_matches_in_half_precision(tmp_path):
         pair.prefill_by_reference(pair.with_state(span(A[:20]), 0))
         for start, end in (20, 22), (22, 23):
             assert pair.error(step(pair.with_state(span(A[:end], start), 0))) < TOLERANCES[HALF]
+
+
+def test_key_heads_may_take_turns_as_they_do_in_gguf(tmp_path):
+    shape = SMALL_HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    folder = save_checkpoint(tmp_path, "qwen3.5", linear_key_heads_take_turns=True, **shape)
+    with open_pair(folder) as pair:
+        assert pair.reference.architecture.layers[0].mixer.key_heads == [0, 1, 0, 1]
+        assert pair.error(step(pair.with_state(span(A[:2]), 0))) < 1e-4

@@ -59,6 +59,7 @@ def advance(
     _recur[(num_runs, net.num_heads, triton.cdiv(net.value_dim, values))](
         *(*common, weights[net.log_rates], weights[net.rate_biases], results),
         **shapes,
+        TAKES_TURNS=net.key_heads_take_turns,
         HEADS=net.num_heads,
         VALUE_DIM=net.value_dim,
         VALUES=values,
@@ -213,6 +214,7 @@ def _recur(
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    TAKES_TURNS: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     VALUES: tl.constexpr,
@@ -229,7 +231,8 @@ def _recur(
     is_read, source = inside & (tl.load(run + 3) > 0), tables + tl.load(run + 4) + first_block
     matrix = tl.load(_locate(pool, source, places, is_read, BLOCK_STRIDE), is_read, other=0.0)
 
-    queries = mixed + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
+    key_head = head % KEY_HEADS if TAKES_TURNS else head // (HEADS // KEY_HEADS)
+    queries = mixed + key_head * KEY_DIM + keys
     own_values = head * VALUE_DIM + values
     rate, rate_bias = tl.exp(tl.load(log_rates + head)), tl.load(rate_biases + head)
     for is_draft in tl.static_range(2):  # The state is stored between the two.
