@@ -88,12 +88,9 @@ def find_pre_tokenizer(metadata: Metadata) -> PreTokenizer:
 def make_byte_level(
     metadata: Metadata, tokens: TokenList, pre: PreTokenizer
 ) -> tokenizers.Tokenizer:
-    merges = [_split_merge(each) for each in metadata.require_list(Keys.Tokenizer.MERGES, str)]
     ids = tokens.ids()
-    for left, right in merges:  # The library would panic, which no `except Exception` catches.
-        if left not in ids or right not in ids or left + right not in ids:
-            raise metadata.damaged(f"its vocabulary lacks a token to merge {left!r} and {right!r}")
-    inner = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre.keeps_words))
+    model = models.BPE(ids, tokens.listed_merges(ids), ignore_merges=pre.keeps_words)
+    inner = tokenizers.Tokenizer(model)
     composes = metadata.get(_NFC, bool)
     if pre.composes if composes is None else composes:
         inner.normalizer = normalizers.NFC()
@@ -103,8 +100,3 @@ def make_byte_level(
     inner.decoder = decoders.ByteLevel()
     inner.add_tokens(tokens.added())
     return inner
-
-
-def _split_merge(merge: str) -> tuple[str, str]:
-    left, _, right = merge.partition(" ")
-    return left, right

@@ -2,6 +2,8 @@
 
 It has no list of merges. Of all the neighbours that together spell a token, it joins the two whose
 token has the highest score. A character that has no token is spelled with tokens for its bytes.
+
+The kind ``gemma4`` is the same, but its merges have been worked out and are listed.
 """
 
 from __future__ import annotations
@@ -21,7 +23,9 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # The vocabulary spells a space with this
 _PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 
 
-def make_sentencepiece(metadata: Metadata, tokens: TokenList) -> tokenizers.Tokenizer:
+def make_sentencepiece(
+    metadata: Metadata, tokens: TokenList, *, lists_merges: bool
+) -> tokenizers.Tokenizer:
     adds_space = metadata.get(Keys.Tokenizer.ADD_PREFIX, bool) is not False
     scheme = metadata.get(_PREPEND_SCHEME, str) if adds_space else "never"
     if scheme not in (None, "never", "first", "always"):
@@ -29,8 +33,12 @@ def make_sentencepiece(metadata: Metadata, tokens: TokenList) -> tokenizers.Toke
     runs = _respell_runs_of_spaces(tokens) if scheme == "never" else set()
     kinds = zip(tokens.texts, tokens.kinds, strict=True)
     unknown = next((text for text, kind in kinds if kind == TokenType.UNKNOWN), None)
-    merges = _find_merges(tokens, _read_scores(metadata, tokens))
-    model = models.BPE(tokens.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    ids = tokens.ids()
+    if lists_merges:
+        merges = tokens.listed_merges(ids)
+    else:
+        merges = _find_merges(tokens, _read_scores(metadata, tokens))
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
     inner.normalizer = normalizers.Replace(" ", _SPACE)
     if scheme is None:  # A space opens the text, and follows each added token.

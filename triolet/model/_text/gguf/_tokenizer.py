@@ -50,8 +50,11 @@ def build_tokenizer(metadata: Metadata) -> tuple[tokenizers.Tokenizer, dict[str,
             pre = find_pre_tokenizer(metadata)
             inner = make_byte_level(metadata, read_tokens(metadata), pre)
             adds_start, ids = pre.adds_start, {}
+        case "gemma4":
+            inner = make_sentencepiece(metadata, read_tokens(metadata), lists_merges=True)
+            adds_start, ids = True, {}
         case "llama":
-            inner = make_sentencepiece(metadata, read_tokens(metadata))
+            inner = make_sentencepiece(metadata, read_tokens(metadata), lists_merges=False)
             adds_start, ids = True, dict(_SENTENCEPIECE_IDS)
         case _:
             raise metadata.unsupported(f"a tokenizer of the kind {kind!r}")

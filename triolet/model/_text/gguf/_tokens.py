@@ -31,6 +31,18 @@ class TokenList:
             raise self._metadata.damaged(f"its vocabulary has {twice!r} twice")
         return ids
 
+    def listed_merges(self, ids: Container[str]) -> list[tuple[str, str]]:
+        """Return the pairs of tokens that the file says to join, the best first."""
+        merges = []
+        for merge in self._metadata.require_list(Keys.Tokenizer.MERGES, str):
+            left, _, right = merge.partition(" ")
+            # The library would panic, which no `except Exception` catches.
+            if left not in ids or right not in ids or left + right not in ids:
+                cause = f"its vocabulary lacks a token to merge {left!r} and {right!r}"
+                raise self._metadata.damaged(cause)
+            merges.append((left, right))
+        return merges
+
     def added(self, normalized: Container[int] = ()) -> list[tokenizers.AddedToken]:
         """Return the tokens that are found in a text before it is split.
 
