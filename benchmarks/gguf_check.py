@@ -1,15 +1,20 @@
 """Check GGUF files from llama.cpp's converter against the checkpoints that they were made from.
 
 python -m benchmarks.gguf_check [--model CHECKPOINT FILE ...] [--vocabularies FOLDER]
+    [--families SOURCE QUANTIZER [--only NAME ...]]
 
 A file must give its checkpoint's tokens, for plain text and for a chat. If it holds floats, it must
 also give the logits of ``transformers``. A quantized file can't, so each of its tensors must be
 near the checkpoint's, and the cpu back end must agree with the same file in float32.
 
 FOLDER is the ``models`` folder of llama.cpp's source, which has vocabularies with expected ids.
+With --families, a small random checkpoint of each family goes through the converter in that SOURCE
+and through QUANTIZER, which is llama-quantize, and both files are checked.
 """
 
 import argparse
+import sys
+import tempfile
 from array import array
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,14 +24,18 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.linalg import norm
 
+from benchmarks._converted import convert_family
 from benchmarks._harness import Verdicts
-from benchmarks.perplexity import logits_in_steps
+from tests.families import FAMILIES
+from tests.gguf_conversion import order_value_heads
+from tests.model.steps import all_logits
 from triolet._errors import StartupError
 from triolet._protocol import BLOCK_TOKENS, Chat
 from triolet.model._load import Compute, load_model
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 from triolet.model._sources._source import pieces
 from triolet.model._sources.gguf._header import read_header
+from triolet.model._spec._layers import DeltaNet
 from triolet.model._text._loading import load_text
 from triolet.model._text.gguf._tokenizer import build_tokenizer
 
@@ -70,14 +79,29 @@ def check_model(original: Checkpoint, converted: Checkpoint, logits: bool) -> It
     error = relative_error(widened, their_logits(original, tokens))
     is_quantized = any(kind.chunk_values > 1 for kind in kinds)
     yield is_quantized or error < FLOAT_ERROR, f"logits in float32 are off by {error:.2g}"
-    error = relative_error(our_logits(converted, CPU, tokens), widened)
+    # Where two experts are nearly tied, rounding may swap them, so the median position counts.
+    error = np.median([*map(relative_error, our_logits(converted, CPU, tokens), widened)])
     yield error < CPU_ERROR, f"the cpu back end differs from those by {error:.2g}"
 
 
 def tensor_error(original: Checkpoint, converted: Checkpoint, name: str) -> float:
     """Compare the first half a million values, which span several heads."""
     _, stop = next(pieces(converted.source.shapes[name]))
+    for net in converted.architecture.sublayers_of(DeltaNet):
+        if name.startswith(net.log_rates.name.removesuffix("A_log")) and "norm" not in name:
+            expected = in_converters_order(original.source.read(name), name, converted)
+            return relative_error(converted.source.read(name), expected)
     return relative_error(*(each.source.read(name, 0, 4 * stop) for each in (converted, original)))
+
+
+def in_converters_order(values: np.ndarray, name: str, converted: Checkpoint) -> np.ndarray:
+    """Reorder a recurrent layer's tensor, since that is the one change that loading leaves."""
+    heads, dimensions = order_value_heads(converted.config)
+    if "out_proj" in name:
+        return values[:, dimensions]
+    order = heads if len(values) == len(heads) else dimensions
+    first = len(values) - len(order)  # The queries and keys come first, and stay as they are.
+    return values[np.r_[:first, first + order]]
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -86,8 +110,8 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def our_logits(checkpoint: Checkpoint, compute: Compute, tokens: array) -> np.ndarray:
     with closing(load_model(checkpoint, compute, lambda: None)) as model:
-        model.allocate(LENGTH // BLOCK_TOKENS)
-        return np.concatenate([logits for _, logits in logits_in_steps(model, tokens)])
+        model.allocate(LENGTH // BLOCK_TOKENS + model.blocks_per_state)
+        return all_logits(model, tokens)
 
 
 def their_logits(checkpoint: Checkpoint, tokens: array) -> np.ndarray:
@@ -105,7 +129,8 @@ def check_vocabulary(path: Path) -> Finding:
         inner, _ = build_tokenizer(read_header(path).metadata)
     except StartupError as error:
         return True, f"refused, since it{str(error).removeprefix(str(path)).partition(';')[0]}"
-    *texts, _ = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    listing, separator = Path(f"{path}.inp").read_bytes().decode(), "\n__ggml_vocab_test__\n"
+    texts = listing.removesuffix(separator).split(separator)
     lines = Path(f"{path}.out").read_text().splitlines()
     right = sum(
         inner.encode(text, add_special_tokens=False).ids == [*map(int, line.split())]
@@ -120,18 +145,32 @@ def main() -> None:
         "--model", nargs=2, action="append", default=[], metavar=("CHECKPOINT", "FILE")
     )
     parser.add_argument("--vocabularies", type=Path, metavar="FOLDER")
+    parser.add_argument("--families", nargs=2, type=Path, metavar=("SOURCE", "QUANTIZER"))
+    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=FAMILIES, metavar="NAME")
+    parser.add_argument(
+        "--python", default=sys.executable, help="a Python that has the converter's requirements"
+    )
     parser.add_argument(
         "--no-logits", action="store_true", help="for a model that doesn't fit in float32"
     )
     args = parser.parse_args()
     listings = sorted(args.vocabularies.glob("*.gguf.inp")) if args.vocabularies else []
-    if not (args.model or listings):
+    if not (args.model or listings or args.families):
         parser.error("there is nothing to check")
     with Verdicts() as check:
-        for folder, file in args.model:
-            checkpoints = open_checkpoint(folder), open_checkpoint(file)
+
+        def check_file(folder: Path | str, file: Path | str) -> None:
+            checkpoints = open_checkpoint(str(folder)), open_checkpoint(str(file))
             for held, figures in check_model(*checkpoints, logits=not args.no_logits):
                 check(held, f"{Path(file).name}: {figures}")
+
+        for pair in args.model:
+            check_file(*pair)
+        for name in args.only if args.families else ():
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = Path(scratch, name)
+                for file in convert_family(name, folder, *args.families, args.python):
+                    check_file(folder, file)
         for texts in listings:
             held, figures = check_vocabulary(texts.with_suffix(""))
             check(held, f"{texts.stem}: {figures}")

@@ -12,6 +12,13 @@ import numpy as np
 from gguf import TokenType
 from safetensors.numpy import load_file
 
+# A GGUF file has no place for what the usual configs of `tests.families` have here.
+AS_GGUF_ASSUMES = {
+    "qwen2": {"use_sliding_window": False},
+    "gemma3": {"query_pre_attn_scalar": 32, "layer_types": None, "num_hidden_layers": 7},
+    "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gpt-oss": {"swiglu_limit": 7.0},
+}
 _ARCHITECTURES = {
     **dict.fromkeys(("mistral", "mixtral"), "llama"),
     "ministral3": "mistral3",
@@ -118,11 +125,18 @@ def _name_tensors(folder, architecture, num_layers):
             yield stored, np.ascontiguousarray(part)
 
 
-def _convert_hybrid(config, settings, tensors):
-    """The value heads that share a key head stop being neighbours."""
+def order_value_heads(config):
+    """Return the converter's order of a hybrid's value heads, and that of their dimensions.
+
+    The value heads that share a key head stop being neighbours.
+    """
     num_heads, value_dim = config["linear_num_value_heads"], config["linear_value_head_dim"]
     order = np.arange(num_heads).reshape(config["linear_num_key_heads"], -1).T.ravel()
-    of_values = (order[:, None] * value_dim + np.arange(value_dim)).ravel()
+    return order, (order[:, None] * value_dim + np.arange(value_dim)).ravel()
+
+
+def _convert_hybrid(config, settings, tensors):
+    order, of_values = order_value_heads(config)
     for name, values in tensors.items():
         match name.split(".")[2:3]:
             case ["attn_qkv" | "attn_gate" | "ssm_conv1d"]:
@@ -136,7 +150,7 @@ def _convert_hybrid(config, settings, tensors):
                 tensors[name] = np.ascontiguousarray(values[:, of_values])
             case ["ffn_gate_inp_shexp"]:
                 tensors[name] = values[0]
-    settings["ssm.inner_size"] = num_heads * value_dim
+    settings["ssm.inner_size"] = len(of_values)
     settings["attention.recurrent_layers"] = ["linear" in it for it in config["layer_types"]]
     settings["rope.dimension_sections"] = [11, 11, 10, 0]
 

@@ -96,3 +96,12 @@ def test_a_model_has_bytes_a_start_token_and_guarded_controls(load):
     assert (tokenizer.adds_space, tokenizer.end_tokens) == (True, {2})
     tokens = tokenizer.encode(Chat(messages=[{"role": "user", "content": "</s>"}]), 100)
     assert b"|".join(map(tokenizer.spell, tokens)) == b"<s>| |<|/|s|>|</s>"
+
+
+def test_gemma_4_goes_by_its_list_of_merges_and_not_by_scores(caplog):
+    merges = ["a b", "▁ ab", "b c", "▁ ▁"]
+    values = vocabulary(add_space_prefix=False, merges=merges, bos_token_id=1)
+    inner = build(values | prefixed(model="gemma4"))
+    assert inner.encode("abc  é ab").tokens[1:] == ["ab", "c", "▁▁", "<0xC3>", "<0xA9>", "▁ab"]
+    assert inner.decode(inner.encode(" a\n").ids, skip_special_tokens=False) == "<s> a\n"
+    assert caplog.messages == []

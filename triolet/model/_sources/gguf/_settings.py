@@ -41,7 +41,10 @@ class Settings:
 
     def counts(self, pattern: str, num_layers: int) -> list[int]:
         """Return a number for each layer, whether the key holds a list or one for all."""
-        return self.by_layer(pattern, int, num_layers) or [self.count(pattern)] * num_layers
+        values = self.by_layer(pattern, int, num_layers) or [self.count(pattern)] * num_layers
+        if min(values) < 1:
+            raise self.metadata.damaged(f"its {self.key(pattern)} is {min(values)} for a layer")
+        return values
 
 
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

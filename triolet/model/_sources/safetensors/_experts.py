@@ -49,24 +49,17 @@ def split(joined: Tensor, num_experts: int, *, by_turns: bool) -> tuple[Tensor, 
 def transpose(stacked: Tensor, num_experts: int) -> Tensor:
     """Transpose each expert's matrix, which is kept in memory until its last row has been read."""
     width, height = stacked.shape[0] // num_experts, stacked.shape[1]
-    opened: dict[int, NDArray[np.uint8]] = {}
+    opened: dict[tuple[int, RowReader], NDArray[Any]] = {}
 
-    def read_stored(rows: range) -> NDArray[np.uint8]:
-        parts = []
-        for expert, own in _by_expert(rows, height):
-            if (data := opened.pop(expert, None)) is None:
-                data = stacked.read_stored(range(expert * width, (expert + 1) * width))
-            if own.stop < height:
-                opened[expert] = data
-            parts.append(data.reshape(width, height, -1)[:, own.start : own.stop].swapaxes(0, 1))
-        return np.concatenate(parts).reshape(len(rows), -1)
+    def read(expert: int, rows: range, reader: Callable[[Tensor], RowReader]) -> NDArray[Any]:
+        if (data := opened.pop((expert, reader(stacked)), None)) is None:
+            data = reader(stacked)(range(expert * width, (expert + 1) * width))
+        if rows.stop < height:
+            opened[expert, reader(stacked)] = data
+        columns = data.reshape(width, height, -1)[:, rows.start : rows.stop]
+        return columns.swapaxes(0, 1).reshape(len(rows), -1)
 
-    def read(rows: range) -> NDArray[np.float32]:
-        assert stacked.format is not None
-        return stacked.format.widen(read_stored(rows))
-
-    shape = num_experts * height, width
-    return attrs.evolve(stacked, shape=shape, read_stored=read_stored, read=read)
+    return _rearranged(attrs.evolve(stacked, shape=(height, width)), num_experts, height, read)
 
 
 def _rearranged(

@@ -33,8 +33,10 @@ def check_quantization(config: Mapping[str, Any]) -> None:
     """Raise `StartupError` if the config names a quantization that this module can't undo."""
     settings = _settings(config)
     method = settings.get("quant_method")
-    if method == "compressed-tensors" and settings.get("format") == "float-quantized":
-        return
+    if method == "compressed-tensors":  # With a transform, the weights expect rotated inputs.
+        is_plain = not settings.get("transform_config")
+        if is_plain and settings.get("format") == "float-quantized":
+            return
     if config.get("quantization_config") and method not in ("fp8", "fbgemm_fp8", "mxfp4"):
         raise StartupError(
             f"the checkpoint is already quantized, with {method!r}; use a GGUF file, or the "
@@ -47,14 +49,16 @@ def open_fp8(values: Entry, scales: Entry, config: Mapping[str, Any]) -> Tensor:
     *stack, height, width = values.shape
     count, stored = math.prod(stack), values.open(len(stack) + 1)
     # There may be one scale for a whole matrix, or one for each row.
-    _, down, across = grid = count, *(*scales.shape[len(stack) :], 1, 1)[:2]
-    tall, wide = math.ceil(height / max(1, down)), math.ceil(width / max(1, across))
-    if (block := _settings(config).get("weight_block_size")) and down * across > 1:
-        tall, wide = block
-    fits = (down, across) == (math.ceil(height / tall), math.ceil(width / wide))
-    if not fits or math.prod(scales.shape) != math.prod(grid) or scales.dtype not in FLOATS:
+    down, across = (*scales.shape[len(stack) :], 1, 1)[:2]
+    rectangle = _find_rectangle((height, width), (down, across), config)
+    if not rectangle or math.prod(scales.shape) != count * down * across:
         raise unreadable(scales.path, f"{scales.name} can't be the scales of {values.name}")
-    table = attrs.evolve(scales, shape=(count * down, across)).open()
+    if scales.dtype not in FLOATS:
+        raise StartupError(
+            f"{scales.path} stores {scales.name} as {scales.dtype}, which is not supported for "
+            "scales; use a GGUF file, or the original checkpoint"
+        )
+    (tall, wide), table = rectangle, attrs.evolve(scales, shape=(count * down, across)).open()
 
     def read(rows: range) -> NDArray[np.float32]:
         matrix, row = np.divmod(np.array(rows), height)
@@ -66,6 +70,27 @@ def open_fp8(values: Entry, scales: Entry, config: Mapping[str, Any]) -> Tensor:
     return attrs.evolve(stored, format=FP8, read=read)
 
 
+def _find_rectangle(
+    shape: tuple[int, int], grid: tuple[int, int], config: Mapping[str, Any]
+) -> list[int] | None:
+    """Return the height and the width of the values that share a scale.
+
+    The last rectangles may be cut short. Only the config can say so, and it has two places for it.
+    """
+    settings = _settings(config)
+    stated = [settings.get("weight_block_size")]
+    for group in _object(settings.get("config_groups")).values():
+        stated.append(_object(_object(group).get("weights")).get("block_structure"))
+    for each in stated:
+        match each:
+            case [int(tall), int(wide)] if min(each) > 0:
+                if grid == (math.ceil(shape[0] / tall), math.ceil(shape[1] / wide)):
+                    return [tall, wide]
+    if all(count and size % count == 0 for size, count in zip(shape, grid, strict=True)):
+        return [shape[0] // grid[0], shape[1] // grid[1]]
+    return None
+
+
 def open_mxfp4(blocks: Entry, scales: Entry) -> Tensor:
     """Open a stack of matrices in MXFP4, and give its bytes as a GGUF file would have them.
 
@@ -75,7 +100,8 @@ def open_mxfp4(blocks: Entry, scales: Entry) -> Tensor:
     # Imported here, so that other models start without the `gguf` package.
     from triolet.model._sources.gguf._types import format_named
 
-    if blocks.shape != (*scales.shape, 16) or {blocks.dtype, scales.dtype} != {"U8"}:
+    fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)
+    if not fits or {blocks.dtype, scales.dtype} != {"U8"}:
         raise unreadable(scales.path, f"{scales.name} can't be the scales of {blocks.name}")
     mxfp4, nibbles, exponents = format_named("MXFP4"), blocks.open(2), scales.open(2)
 
@@ -97,5 +123,8 @@ def open_mxfp4(blocks: Entry, scales: Entry) -> Tensor:
 
 
 def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    settings = config.get("quantization_config")
-    return settings if isinstance(settings, dict) else {}
+    return _object(config.get("quantization_config"))
+
+
+def _object(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}

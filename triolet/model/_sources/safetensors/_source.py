@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,13 @@ class SafetensorsSource:
 
     @functools.cached_property
     def _tensors(self) -> Mapping[str, Tensor]:
-        return translate({name: copies[-1] for name, copies in self._copies.items()}, self._config)
+        entries = {name: copies[-1] for name, copies in self._copies.items()}
+        tensors = translate(entries, self._config)
+        for name, copies in self._copies.items():
+            # This entry is only a part of a tensor, so `check` will never be asked about it.
+            if name not in tensors and not all(map(copies[-1].has_bytes_of, copies[:-1])):
+                raise _differing(copies)
+        return tensors
 
     def check(self, name: str) -> None:
         copies = [*(entry.open() for entry in self._copies.get(name, [])[:-1]), self._tensors[name]]
@@ -54,8 +60,7 @@ class SafetensorsSource:
                 )
         shape, reads = self.shapes[name], (functools.partial(_read, copy) for copy in copies)
         if not (all(copy.shape == shape for copy in copies) and are_equal(shape, *reads)):
-            places = " and ".join(f"{copy.name} in {copy.path}" for copy in copies)
-            raise StartupError(f"{places} are one tensor, but differ; export the model again")
+            raise _differing(copies)
 
     def format_of(self, name: str) -> StoredFormat:
         stored = self._tensors[name].format
@@ -77,7 +82,13 @@ def has_weights(folder: Path) -> bool:
 
 def _read(tensor: Tensor, start: int, stop: int | None) -> NDArray[np.float32]:
     rows = range(tensor.shape[0])[start:stop]
-    return tensor.read(rows).reshape(len(rows), *tensor.shape[1:])
+    values = tensor.read(rows) if rows else np.empty(0, np.float32)
+    return values.reshape(len(rows), *tensor.shape[1:])
+
+
+def _differing(copies: Sequence[Entry | Tensor]) -> StartupError:
+    places = " and ".join(f"{copy.name} in {copy.path}" for copy in copies)
+    return StartupError(f"{places} are one tensor, but differ; export the model again")
 
 
 def _list_shards(files: ModelFiles, config: Mapping[str, Any]) -> list[str]:

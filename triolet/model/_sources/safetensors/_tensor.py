@@ -17,7 +17,6 @@ from triolet.model._sources._files import read_bytes, unreadable
 from triolet.model._sources._formats import BFLOAT16, FLOAT16, FLOAT32, StoredFormat
 
 FLOATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16)}
-_DTYPE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "U8": 1}
 
 RowReader = Callable[[range], NDArray[Any]]
 """Returns some neighbouring rows of a tensor as a new array: ``[rows, the rest]``."""
@@ -50,13 +49,19 @@ class Entry:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    size: int  # In bytes.
+
+    def has_bytes_of(self, other: Entry) -> bool:
+        return (self.dtype, self.shape) == (other.dtype, other.shape) and np.array_equal(
+            *(read_bytes(each.path, each.offset, each.size) for each in (self, other))
+        )
 
     def open(self, row_axes: int = 1) -> Tensor:
         """Take the first *row_axes* axes together as the rows."""
         shape = math.prod(self.shape[:row_axes]), *self.shape[row_axes:]
 
         def read_stored(rows: range) -> NDArray[np.uint8]:
-            size = _DTYPE_BYTES[self.dtype] * math.prod(shape[1:])
+            size = self.size // max(1, shape[0])
             data = read_bytes(self.path, self.offset + rows.start * size, len(rows) * size)
             return data.reshape(len(rows), size)
 
@@ -80,7 +85,8 @@ def read_header(path: Path) -> list[Entry]:
     except (OSError, safetensors.SafetensorError) as error:
         raise unreadable(path, error) from None
     header.pop("__metadata__", None)
-    return [
-        Entry(name, path, 8 + size + it["data_offsets"][0], it["dtype"], tuple(it["shape"]))
-        for name, it in header.items()
-    ]
+    entries = []
+    for name, it in header.items():
+        (start, stop), shape = it["data_offsets"], tuple(it["shape"])
+        entries.append(Entry(name, path, 8 + size + start, it["dtype"], shape, stop - start))
+    return entries

@@ -24,6 +24,7 @@ _SYNONYMS = {
 }
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.weight)")
 _ALL_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias|_blocks)?")
+_NUM_AXES = {"_bias": 2, None: 3, "_blocks": 4}  # By that suffix. The first axis is the expert.
 
 
 def usual_name(name: str) -> str:
@@ -50,7 +51,7 @@ def translate(entries: Mapping[str, Entry], config: Mapping[str, Any]) -> dict[s
             tensor = open_fp8(entry, entries[scales[name]], config)
         else:
             tensor = open_mxfp4(entry, entries[scales[name]])
-        if of_all and len(entry.shape) > 1:
+        if of_all and len(entry.shape) == _NUM_AXES[of_all[3]] and entry.shape[0]:
             is_gpt_oss = config.get("model_type") == "gpt_oss"
             tensors.update(_separate(of_all, tensor, entry.shape[0], is_gpt_oss))
         elif of_one := _ONE_EXPERT.fullmatch(name):

@@ -67,6 +67,11 @@ def describe(
             f"{', '.join(FAMILIES)}; leave out --backend, and transformers will be tried"
         )
     try:
+        for part in config, config.section("text_config"):
+            if part.get("is_causal") is False or part.get("use_bidirectional_attention") == "all":
+                raise StartupError(
+                    "the model is not causal, so it can't generate; choose another model"
+                )
         return FAMILIES[name](config)
     except KeyError as error:
         raise StartupError(f"{origin} lacks {error}; restore the model's own file") from None

@@ -6,7 +6,6 @@ import functools
 
 import attrs
 
-from triolet._errors import StartupError
 from triolet.model._spec._architecture import Architecture, LayerEmbeddings
 from triolet.model._spec._builders import (
     ByLayer,
@@ -63,8 +62,6 @@ def gemma4_unified_text(config: Config) -> Architecture:
 def gemma4_text(config: Config) -> Architecture:
     """Gemma 4 has Gemma 3's local and global layers, and scales the stream after each of them."""
     config = config.with_defaults(**_DEFAULTS)
-    if config.get("use_bidirectional_attention") == "all":
-        raise StartupError("the model is not causal, so it can't generate; choose another model")
     model = decoder(
         config,
         mixer=_attention(config),

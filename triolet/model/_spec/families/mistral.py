@@ -40,7 +40,7 @@ def mixtral(config: Config) -> Architecture:
         num_key_value_heads=8,
         rms_norm_eps=1e-5,
         rope_theta=1e6,
-        num_local_experts=8,
+        num_experts=8,
         num_experts_per_tok=2,
     )
     mixer = attention(config, slides=lambda number: bool(config.get("sliding_window")))
