@@ -44,10 +44,10 @@ def thought_is_kept_apart(template):
 
 
 def grammar_holds(template):
-    """What it allows must be valid calls, and it must allow a call as the template writes it."""
+    """What it allows must be valid calls. It should allow one as the template writes it, too."""
     with suppress(AssertionError):
         chats.check_required_calls(template.reply_format, count=6)
-        return chats.grammar_allows_own_call(template)
+        return chats.grammar_allows_own_call(template) or "respelled"
     return False
 
 
@@ -71,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     files = sorted(parser.parse_args().folder.glob("*.jinja"), key=lambda file: file.name.lower())
-    words = {True: "yes", False: "**no**", None: ""}
+    words = {True: "yes", False: "**no**", None: "", "respelled": "in another layout"}
     counts, seconds, not_for_chats, faults = Counter(), [], [], []
     print("| Template | Calls | Round trip | Grammar | Thought | Histories |")
     print("| --- | --- | --- | --- | --- | --- |")

@@ -280,7 +280,8 @@ def check_required_calls(form, count):
 
 def grammar_allows_own_call(template):
     """Say whether ``required`` allows the reply that the template writes, up to its last value."""
-    opening, text = written_reply(template, [PLAIN_CALL], reasoning_content="Hm.")
+    thought = "Hm." if template.reply_format.thought else None
+    opening, text = written_reply(template, [PLAIN_CALL], reasoning_content=thought)
     constraint = attrs.evolve(constraint_for(TOOLS), opening=opening)
     text = text[: text.index("007") + 3].lstrip("\n")
     return accepts(template.reply_format, constraint, text, is_whole=False)

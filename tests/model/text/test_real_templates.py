@@ -68,7 +68,7 @@ def test_smollm3_gets_its_own_prompt_and_all_of_a_history(smollm3):
     assert "To use a tool" not in prompt
     assert "/no_think\n\n## Custom Instructions\n\nText-system.\n\nText-developer." in prompt
     assert f"<tool_call>\n{CALL.replace('x', 'Text-one.')}\n</tool_call><|im_end|>" in prompt
-    assert "user\nText-result0.<|im_end|>" in prompt
+    assert "user\n<tool_response>\nText-result0.\n</tool_response><|im_end|>" in prompt
 
 
 def test_a_tools_text_stays_text_in_a_template_that_escapes_it(smollm3):

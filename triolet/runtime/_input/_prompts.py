@@ -68,10 +68,10 @@ class PromptReader:
             raise InvalidRequestError(message, "prompt")
         if reply.tool_names and self._tokenizer.reply_format.calls.needs_types:
             seconds = SECONDS_PER_CHARACTER * rough_length((), options)
-            types = await self._workspace.run(
+            found = await self._workspace.run(
                 partial(read_parameter_types, options), "tools", seconds
             )
-            reply = attrs.evolve(reply, parameter_types=types)
+            reply = attrs.evolve(reply, parameter_types=found)
         starts = []
         for each in prompts:
             starts.append(await self._start(each, options))

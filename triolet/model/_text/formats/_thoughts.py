@@ -39,7 +39,8 @@ def learn_thought(prober: ReplyProber, has_marker: Callable[[str], bool]) -> Tho
 
 def learn_answer_markers(prober: ReplyProber, form: ReplyFormat, source: str) -> ReplyFormat:
     """Add what may open an answer's text, and what may close it."""
-    openers, closers = [], []
+    openers: list[str] = []
+    closers: list[str] = []
     if usual := _answer_opener(prober, form.thought):
         lead, found, _ = prober.reply(calling({}, content=ANSWER)).partition(ANSWER)
         before_call = without_thought(lead, form.thought) if found and NAMES[0] not in lead else ""

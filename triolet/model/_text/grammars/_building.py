@@ -6,6 +6,7 @@ why it imports nothing of Triolet's.
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -72,7 +73,7 @@ def _loosened(part: Part) -> Part:
     if _compiles(part):
         return part
     if "json_schema" in part:
-        part = json.loads(json.dumps(part))
+        part = copy.deepcopy(part)
         for loosen in _drop_bad_patterns, _keep_only_shape:
             for schema in _subschemas(part["json_schema"]):
                 loosen(schema)

@@ -116,7 +116,8 @@ def _joined(messages: Messages) -> dict[str, Any]:
 
 
 def _split_opening_system(messages: Messages) -> tuple[list[dict[str, Any]], Messages]:
-    opening, rest = [], iter(messages)
+    opening: list[dict[str, Any]] = []
+    rest = iter(messages)
     for message in rest:
         if message["role"] != "system":
             return opening, itertools.chain([message], rest)

@@ -80,6 +80,12 @@ class NeedsLearner:
 
     def learn_order(self, needs: Needs) -> Needs:
         """Add what it takes for the template to keep any history."""
+        as_result, as_user = (
+            self._text(Chat(messages=[_USER, _CALL, {**_RESULT, "role": role}]), needs)
+            for role in ("tool", "user")
+        )
+        if as_result and as_result == as_user:  # The model couldn't tell them apart.
+            needs = attrs.evolve(needs, results_as_text=True)
         return self._adopt(needs, _ORDER)
 
     def _adopt(self, needs: Needs, rows: list[tuple[str, list[list[Message]]]]) -> Needs:
