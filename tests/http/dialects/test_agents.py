@@ -76,9 +76,10 @@ async def test_a_custom_tool_gets_its_text_under_whatever_name_the_model_used(si
 
 
 async def test_a_long_call_of_a_custom_tool_is_not_a_silence(site, monkeypatch):
-    monkeypatch.setattr(_generation, "HEARTBEAT_SECONDS", 0.02)
-    body, text = {"input": HI, "tools": TOOLS, "stream": True}, " ".join(map(str, range(100)))
-    events = (await ask(site, RESPONSES, body, says=call_of("patch", input=text))).data
+    """Each argument is a chunk, and the writer holds them all back."""
+    monkeypatch.setattr(_generation, "HEARTBEAT_SECONDS", 0.1)
+    body, more = {"input": HI, "tools": TOOLS, "stream": True}, {str(n): n for n in range(50)}
+    events = (await ask(site, RESPONSES, body, says=call_of("patch", input="x", **more))).data
     kinds = " ".join(each["type"] for each in events)
     assert in_order(kinds, "output_item.added", "in_progress", "input.delta", "input.done")
 

@@ -56,9 +56,14 @@ async def test_replies_that_end_in_every_way(site, path, stream):
 
 @every_route
 async def test_a_stream_that_is_cut_ends_with_an_error(site, path):
-    body = BODIES[path] | {"stream": True, "timeout": 0.2, "ignore_eos": True}
-    last = (await ask(site, path, body, says="Hello")).data[-1]
-    assert "not complete" in last.get("response", last)["error"]["message"]
+    async with site.connect(encode("POST", path, BODIES[path] | {"stream": True})) as client:
+        await client.head()
+        await client.until_events(5)
+        await site.runtime.drain(0)
+        response = await client.rest()
+    validate_events(path, response.events)
+    last = response.data[-1]
+    assert "shut down" in last.get("response", last)["error"]["message"]
 
 
 @every_route

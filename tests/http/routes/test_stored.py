@@ -88,15 +88,16 @@ async def test_what_is_not_stored_holds_nothing_and_gets_a_clear_404(how):
         assert site.requests.rejected == 2
 
 
-async def test_a_reply_that_is_left_or_cut_is_not_stored(site):
-    body = {"input": "Hi", "stream": True}
-    async with site.connect(encode("POST", RESPONSES, body)) as client:
+@pytest.mark.parametrize("how", ["left", "cut"])
+async def test_a_reply_that_is_not_whole_is_not_stored(site, how):
+    async with site.connect(encode("POST", RESPONSES, {"input": "Hi", "stream": True})) as client:
         await client.head()
         await client.until_events(5)
-    cut = (await ask(site, RESPONSES, body | {"timeout": 0.05})).data[0]["response"]
+        if how == "cut":
+            await site.runtime.drain(0)
+            await client.rest()
     await site.wait_until_empty()
     assert await status_of(site, client.response.data[0]["response"]) == 404
-    assert await status_of(site, cut) == 404
 
 
 async def test_a_client_can_not_choose_an_id_to_replace_anothers_response(site):

@@ -144,9 +144,9 @@ def set_format(request: TranslatedRequest, wanted: Body, field: str) -> None:
         raise InvalidRequestError(message, field)
 
 
-def switch(fields: Body, name: str, default: bool = False) -> bool:
+def switch(fields: Body, name: str) -> bool:
     """Read an optional field that is true or false."""
-    return default if fields.get(name) is None else check_switch(name, fields[name])
+    return fields.get(name) is not None and check_switch(name, fields[name])
 
 
 def an_object(fields: Body, name: str) -> Body:
