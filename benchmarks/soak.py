@@ -78,11 +78,11 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(1_000_000, 32, "416MiB", 0.05, long_prompt=100_000, flags="--threads 1"),
+    "tiny": Size(1_000_000, 32, "448MiB", 0.05, long_prompt=100_000, flags="--threads 1"),
     "hybrid": Size(
-        3000,
+        8000,
         32,
-        "416MiB",
+        "512MiB",
         0.05,
         long_prompt=100_000,
         flags="--threads 1",

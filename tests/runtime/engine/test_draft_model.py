@@ -177,8 +177,9 @@ async def test_several_replies_share_its_steps_and_its_reading_of_the_prompt(aut
     assert not pair.draft.misreads
 
 
-async def test_replies_survive_preemption(autojump_clock):
-    pair = make_pair(12, is_right=mostly)
+@pytest.mark.parametrize("states", [(0, 0), (1, 0), (0, 2), (1, 2)], ids=str)
+async def test_replies_survive_preemption(autojump_clock, states):
+    pair = make_pair(12 + 3 * states[0], is_right=mostly, blocks_per_state=states)
     async with open_fake_runtime(FakeWorker(pair)) as runtime:
         async with trio.open_nursery() as nursery:
             for seed in range(4):

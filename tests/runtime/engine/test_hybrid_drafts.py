@@ -9,13 +9,10 @@ from tests.runtime.engine.test_draft_model import (
     check_reply,
     make_pair,
     mostly,
-    rows_of,
     unpredictable,
 )
 from tests.runtime.engine.test_hybrids import chat, text
 from triolet.model._drafting._states import MAX_REPLIES, NUM_STATES
-
-hybrid_pairs = pytest.mark.parametrize("states", [(3, 0), (0, 2), (3, 2)], ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +26,7 @@ def count_caught_up(pair):
     return sum(size for step in steps for size in step if size > 12)
 
 
-@hybrid_pairs
+@pytest.mark.parametrize("states", [(3, 0), (0, 2), (3, 2)], ids=str)
 async def test_drafts_save_time_and_change_no_text(autojump_clock, states):
     pair = make_pair(is_right=mostly, blocks_per_state=states)
     async with open_fake_runtime(FakeWorker(pair)) as runtime:
@@ -37,19 +34,6 @@ async def test_drafts_save_time_and_change_no_text(autojump_clock, states):
         tokens = runtime.statistics().tokens
     assert 0 < tokens.accepted < tokens.drafted
     assert pair.now < 300 / 1.7
-    assert not pair.draft.misreads
-
-
-@hybrid_pairs
-async def test_replies_survive_preemption(autojump_clock, states):
-    pair = make_pair(22, is_right=mostly, blocks_per_state=states)
-    async with open_fake_runtime(FakeWorker(pair)) as runtime:
-        async with trio.open_nursery() as nursery:
-            for seed in range(3):
-                nursery.start_soon(check_reply, runtime, PROMPT, 200, seed)
-        tokens = runtime.statistics().tokens
-    assert sum(rows_of(pair, pair.served)) > 3 * (len(PROMPT) + 200) + tokens.drafted / 2
-    assert tokens.accepted > 200
     assert not pair.draft.misreads
 
 

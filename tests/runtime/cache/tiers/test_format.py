@@ -108,9 +108,11 @@ def test_the_identity_of_version_1(tmp_path, monkeypatch):
     checkpoint = SimpleNamespace(
         config={"b": 1, "a": [2.5]},
         source=SimpleNamespace(files=[tmp_path / "weights"]),
-        architecture=SimpleNamespace(vocab_size=251, max_context=99),
+        outline=SimpleNamespace(vocab_size=251, max_context=99),
     )
-    model = SimpleNamespace(compute=CPU, block_bytes=16, allocate=id, write_block=lambda *_: None)
+    model = SimpleNamespace(
+        compute=CPU, block_bytes=16, blocks_per_state=0, allocate=id, write_block=lambda *_: None
+    )
     model.run = lambda step: setattr(model, "data", bytes(list(step.spans[0].tokens)))
     model.read_block = lambda block, into: into.__setitem__(
         slice(None), model.data[16 * block :][:16]
