@@ -1,10 +1,12 @@
 """Each example, run as a person would. Those that need a browser are in ``tests/http/static``."""
 
+import json
 import re
 import subprocess
 import sys
 
 from tests import ROOT
+from tests.checkpoints import REAL_MODEL
 from tests.servers import START_SECONDS
 
 EXAMPLES = ROOT / "examples"
@@ -42,3 +44,19 @@ def test_conversation_is_restored_without_the_abandoned_turn_and_hits_the_cache(
 
 def test_openai_client_streams_from_a_server(real_server):
     assert "Paris" in run("openai_client.py", real_server.url)
+
+
+def test_batch_labels_every_line_in_order_and_survives_a_bad_one(tmp_path):
+    reviews = ["I love it, it is wonderful!", "a " * 9000, "It broke on the first day."]
+    (tmp_path / "reviews.txt").write_text("\n".join(reviews))
+    rows = list(map(json.loads, run("batch.py", tmp_path / "reviews.txt").splitlines()))
+    assert [row["review"] for row in rows] == reviews
+    assert rows[0]["sentiment"] == "positive"
+    assert "maximum context length" in rows[1]["error"]
+    assert rows[2]["sentiment"] in ("positive", "negative")
+
+
+def test_tool_loop_calls_the_function_and_ends_with_an_answer():
+    first, _, answer = run("tool_loop.py", REAL_MODEL).partition("\n")
+    assert re.fullmatch(r'\[get_temperature \{"city": ?"Paris"\} -> 21 degrees Celsius\]', first)
+    assert "21" in answer
