@@ -9,7 +9,7 @@ import click
 
 from triolet._errors import TrioletError
 
-_NAMES = "bench", "chat", "serve"
+_NAMES = "bench", "chat", "list", "pull", "rm", "serve"
 
 
 class _Commands(click.Group):

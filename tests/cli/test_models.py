@@ -1,0 +1,85 @@
+"""``triolet list``, ``pull`` and ``rm``, with a hub on loopback and a cache of their own."""
+
+import re
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from tests.gguf_conversion import convert
+from tests.gguf_files import write_gguf
+from tests.model.sources.hub import MAIN, OLDER, running_hub
+from triolet._cli import main
+
+
+@pytest.fixture
+def hub(tiny_checkpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("triolet._cli._pull.prepare_process", lambda: None)
+    # The commands set the level of the log, which this puts back afterwards.
+    with (
+        caplog.at_level("WARNING", "triolet"),
+        running_hub(tiny_checkpoint, tmp_path, monkeypatch) as hub,
+    ):
+        yield hub
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout
+
+
+def listed():
+    return [re.split(r"  +", line) for line in run("list").splitlines()[1:]]
+
+
+def test_a_model_is_pulled_listed_without_the_network_and_deleted(hub, tmp_path, monkeypatch):
+    assert run("list") == ""
+    assert run("pull", "test/model").endswith(f"snapshots/{MAIN}\n")
+    run("pull", "test/copy")  # It has the same commit.
+    hub.requests.clear()
+    assert listed() == [[name, "main", "8 MiB", "yes"] for name in ("test/copy", "test/model")]
+
+    assert run("rm", "test/model") == "Deleted test/model, which freed 8 MiB.\n"
+    assert [path.name for path in tmp_path.glob("cache/models--*")] == ["models--test--copy"]
+    assert "has no test/model" in run("rm", "test/model", status=1)
+    assert hub.requests == []
+
+    monkeypatch.setattr("triolet._cli._list.free_bytes", lambda: 2**20)
+    assert re.fullmatch(r"no: it needs \d+ MiB of memory, and 1 MiB is free", listed()[0][3])
+
+
+def test_half_a_download_is_listed_with_its_cause_and_can_be_deleted_alone(hub):
+    run("pull", "test/model")
+    hub.commits[OLDER] = hub.commits[MAIN]
+    hub.failures["model.safetensors"] = 403
+    assert "can't download" in run("pull", "test/model", "--revision", OLDER, status=1)
+    assert [row[1::2] for row in listed()] == [
+        [OLDER, "no: model.safetensors is missing"],
+        ["main", "yes"],
+    ]
+    run("rm", "test/model", "--revision", OLDER)
+    assert [row[1::2] for row in listed()] == [["main", "yes"]]
+
+
+def test_each_quantization_is_a_model_of_its_own(hub, tiny_checkpoint, tmp_path):
+    repo = hub.commits[MAIN] = tmp_path / "repo"
+    (repo / "Q8_0").mkdir(parents=True)
+    model = convert(tiny_checkpoint)
+    write_gguf(repo / "tiny-F16.gguf", *model, "F16")
+    write_gguf(repo / "Q8_0/tiny-Q8_0.gguf", *model, "Q8_0", tensors_per_shard=12)
+    assert run("pull", "test/model:f16").endswith("tiny-F16.gguf\n")
+    run("pull", "test/model:Q8_0")
+    assert [row[::3] for row in listed()] == [["test/model:F16", "yes"], ["test/model:Q8_0", "yes"]]
+    for wrong in "test/model:", "test/model:Q4_0":
+        assert "has no" in run("rm", wrong, status=1)
+    run("rm", "test/model:q8_0")
+    assert [row[0] for row in listed()] == ["test/model:F16"]
+    assert len(list(tmp_path.glob("cache/models--*/blobs/*"))) == 1
+
+
+def test_a_folder_is_neither_pulled_nor_deleted(hub, tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "mine")
+    assert "on this machine already" in run("pull", str(folder), status=1)
+    assert "has no" in run("rm", str(folder), status=1)
+    assert (folder / "config.json").exists()
