@@ -257,7 +257,7 @@ class FakeWorker:
 
 @asynccontextmanager
 async def open_fake_runtime(
-    worker=None, *, max_context=1024, buffer_bytes=2**27, storage=None, **settings
+    worker=None, *, max_context=1024, buffer_bytes=2**27, storage=None, encoders=None, **settings
 ):
     worker = worker or FakeWorker()
     model = worker.model
@@ -280,6 +280,7 @@ async def open_fake_runtime(
         ),
         settings=RuntimeSettings(**settings),
         storage=storage,
+        encoders=encoders,
     )
     async with runtime._running():
         yield runtime

@@ -21,6 +21,7 @@ from triolet._errors import (
 )
 from triolet._open import open_runtime
 from triolet.runtime._budget._buffers import Reservation
+from triolet.runtime._encoding._results import Embeddings, Ranking
 from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._options import Options
 from triolet.runtime._observe._statistics import Statistics, Usage
@@ -37,6 +38,7 @@ __all__ = [
     "Conversation",
     "ConversationBusyError",
     "DeadlineError",
+    "Embeddings",
     "GenerationError",
     "InvalidRequestError",
     "Limits",
@@ -44,6 +46,7 @@ __all__ = [
     "Options",
     "OverloadedError",
     "ParseError",
+    "Ranking",
     "Reply",
     "RequestTooLargeError",
     "Reservation",

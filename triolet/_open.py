@@ -8,10 +8,12 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
+from typing import Any
 
 import trio
 
 from triolet._errors import InvalidRequestError, StartupError
+from triolet._open_encoders import EncoderPlan
 from triolet._protocol import Model
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
 from triolet._system._cgroups import free_bytes, usable_cores
@@ -19,6 +21,7 @@ from triolet._system._memory import resident_bytes, trim_heap
 from triolet._units import format_size
 from triolet.runtime._budget import _division
 from triolet.runtime._cache.tiers._tiers import Storage, open_storage
+from triolet.runtime._encoding._no_decoder import NoDecoder
 from triolet.runtime._engine._worker import ModelThread, ThreadWorker
 from triolet.runtime._input._options import read_sampling
 from triolet.runtime._runtime import Runtime
@@ -38,6 +41,8 @@ def open_runtime(
     quantize: str | None = None,
     no_speculate: bool | None = None,
     draft_model: str | os.PathLike[str] | None = None,
+    embedding_model: str | os.PathLike[str] | None = None,
+    rerank_model: str | os.PathLike[str] | None = None,
     max_context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     memory_budget: str | int | None = None,
@@ -117,9 +122,16 @@ def _load(
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
+    from triolet.model._sources._purpose import NotADecoderError
     from triolet.model._text._loading import load_text
 
-    checkpoint = open_checkpoint(name, settings.max_context, settings.revision, settings.backend)
+    try:
+        checkpoint = open_checkpoint(
+            name, settings.max_context, settings.revision, settings.backend
+        )
+    except NotADecoderError as found:
+        plan = EncoderPlan.with_own(name, found.purpose, settings)
+        return _load_encoders_alone(plan, settings, baseline, thread, loaded, check_cancelled)
     max_context = checkpoint.outline.max_context
     compute = Compute(
         device=settings.device,
@@ -138,8 +150,10 @@ def _load(
     draft = None
     if settings.draft_model:
         draft = open_draft_checkpoint(settings.draft_model, checkpoint, tokenizer, compute)
+    plan = EncoderPlan.beside_model(settings)
     trim_heap()
     to_load = estimate_bytes(checkpoint, compute) + (draft.estimate_bytes() if draft else 0)
+    to_load += plan.estimate_bytes()
     held = max(0, resident_bytes() - baseline)
     budget = _settle_budget(
         settings.memory_budget, _division.least_budget(held + to_load, max_context), held
@@ -150,6 +164,7 @@ def _load(
     models = [model]
     if draft:
         models.append(loaded.enter_context(closing(draft.load(check_cancelled))))
+    encoders = plan.load(thread, loaded, check_cancelled)
     storage = Storage()
     if settings.cache_dir or settings.cache_url:
         identity = identify(checkpoint, model, check_cancelled)
@@ -159,7 +174,9 @@ def _load(
         )
     trim_heap()
     host_weights = sum(each.weight_bytes for each in models) if model.pool_on_host else 0
+    host_weights += plan.weight_bytes
     not_yet_resident = sum(each.transient_bytes for each in models) + storage.staging_bytes
+    not_yet_resident += plan.working_bytes
     not_yet_resident += sum(count_state_blocks(each) * each.block_bytes for each in models[1:])
     division = _division.divide(
         budget,
@@ -194,6 +211,48 @@ def _load(
         division=division,
         settings=settings,
         storage=storage,
+        encoders=encoders,
+    )
+
+
+def _load_encoders_alone(
+    plan: EncoderPlan,
+    settings: RuntimeSettings,
+    baseline: int,
+    thread: ModelThread,
+    loaded: ExitStack,
+    check_cancelled: Callable[[], None],
+) -> Callable[[], Runtime]:
+    """Load a runtime whose own model is an encoder, and which therefore has no KV pool."""
+    own = plan.checkpoints[0]
+    max_context = own.network.max_tokens
+    trim_heap()
+    held = max(0, resident_bytes() - baseline)
+    needed = _division.least_budget(held + plan.estimate_bytes(), max_context)
+    budget = _settle_budget(settings.memory_budget, needed, held)
+    loaded.callback(trim_heap)
+    encoders = plan.load(thread, loaded, check_cancelled)
+    trim_heap()
+    absent: Any = NoDecoder()
+    division = _division.divide(
+        budget,
+        resident=max(resident_bytes() - baseline, plan.weight_bytes) + plan.working_bytes,
+        block_bytes=absent.block_bytes,
+        device_blocks=0,
+        max_context=max_context,
+        max_requests=settings.max_running + settings.max_waiting,
+    )
+    logger.info("%s", division.describe(plan.weight_bytes))
+    return lambda: Runtime(
+        name=own.name,
+        model=absent,
+        worker=ThreadWorker(thread, absent),
+        tokenizer=absent,
+        defaults={},
+        max_context=max_context,
+        division=division,
+        settings=settings,
+        encoders=encoders,
     )
 
 

@@ -182,6 +182,10 @@ class RuntimeSettings:
     draft_model: str | None = _setting(
         _model, None, "MODEL", "A small model with the same vocabulary, for speculation."
     )
+    embedding_model: str | None = _setting(
+        _model, None, "MODEL", "A sentence-transformers model, for /v1/embeddings."
+    )
+    rerank_model: str | None = _setting(_model, None, "MODEL", "A cross-encoder, for /v1/rerank.")
     max_context: int | None = _setting(
         _integer(2), None, "N", "Tokens of a prompt and its reply. Default: the model's."
     )

@@ -158,6 +158,8 @@ class Runtime(RuntimeProxy):
 
     stream = _streamed(triolet.Runtime.stream)
     generate = _awaited(triolet.Runtime.generate)
+    embed = _awaited(triolet.Runtime.embed)
+    rerank = _awaited(triolet.Runtime.rerank)
     prepare = _awaited(triolet.Runtime.prepare)
     tokenize = _awaited(triolet.Runtime.tokenize)
     drain = _awaited(triolet.Runtime.drain)

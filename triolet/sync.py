@@ -148,6 +148,8 @@ class Runtime(RuntimeProxy):
 
     stream = _streamed(triolet.Runtime.stream)
     generate = _blocking(triolet.Runtime.generate)
+    embed = _blocking(triolet.Runtime.embed)
+    rerank = _blocking(triolet.Runtime.rerank)
     prepare = _blocking(triolet.Runtime.prepare)
     tokenize = _blocking(triolet.Runtime.tokenize)
     drain = _blocking(triolet.Runtime.drain)

@@ -68,6 +68,8 @@ class RuntimeProxy(Proxy[Runtime]):
     """Has all of a runtime that is the same under both bridges."""
 
     model = Forwarded[str]()
+    embedding_model = Forwarded[str | None]()
+    rerank_model = Forwarded[str | None]()
     limits = Forwarded[Limits]()
     accepting = Forwarded[bool]()
     detokenize = Forwarded[Callable[[Sequence[int]], str]]()

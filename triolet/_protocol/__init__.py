@@ -1,6 +1,7 @@
 """All that the runtime and the model know of each other: plain data, and a few interfaces."""
 
 from triolet._protocol._chores import UNLIMITED, Allowance
+from triolet._protocol._encoders import Encoder, Floats, TextEncoder, TextItem, TextSplitter
 from triolet._protocol._grammars import JSON_TYPES, Constraint, Grammar, follow_reference
 from triolet._protocol._markup import (
     CALL_ID,
@@ -55,7 +56,9 @@ __all__ = [
     "Chat",
     "Constraint",
     "DraftRequest",
+    "Encoder",
     "FillInFormat",
+    "Floats",
     "Grammar",
     "Ids",
     "Message",
@@ -71,6 +74,9 @@ __all__ = [
     "SpanResult",
     "StateBlocks",
     "Step",
+    "TextEncoder",
+    "TextItem",
+    "TextSplitter",
     "ThoughtFormat",
     "TokenScore",
     "Tokenizer",

@@ -13,7 +13,15 @@ from triolet import Runtime, TrioletError
 from triolet._settings import AccessSettings
 from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
-from triolet.http._routes import _browser, _generation, _page, _responses, _status, _tokens
+from triolet.http._routes import (
+    _browser,
+    _encoding,
+    _generation,
+    _page,
+    _responses,
+    _status,
+    _tokens,
+)
 from triolet.http._routes._access import guard
 from triolet.http._server._exchange import Exchange, current_exchange, json_response
 
@@ -34,7 +42,7 @@ def create_app(
     app.asgi_http_class = Exchange
     guard(app, access)
     _add_error_handler(app, runtime)
-    for routes in _generation, _tokens, _status, _browser:
+    for routes in _generation, _encoding, _tokens, _status, _browser:
         routes.add_routes(app, runtime)
     _responses.add_routes(app, runtime, access.response_ttl)
     _page.add_routes(app)

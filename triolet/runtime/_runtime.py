@@ -24,7 +24,7 @@ from triolet._errors import (
     TrioletError,
 )
 from triolet._nurseries import unwrap_lone_exception
-from triolet._protocol import Message, Model, Tokenizer
+from triolet._protocol import Floats, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet._system._memory import resident_bytes
 from triolet.runtime._budget._buffers import Account, Buffers, Reservation
@@ -32,9 +32,14 @@ from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._cache._snapshots import make_cache
 from triolet.runtime._cache.tiers._tiers import Storage, Tiers
+from triolet.runtime._encoding._no_decoder import NoPrompts
+from triolet.runtime._encoding._passes import PassRunner
+from triolet.runtime._encoding._request import Encoders, EncodingRequest
+from triolet.runtime._encoding._results import Embeddings, Ranking
+from triolet.runtime._encoding._texts import Texts
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._scheduler import Scheduler
-from triolet.runtime._engine._worker import Worker
+from triolet.runtime._engine._worker import ModelThread, Worker
 from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._grammars import Grammars
 from triolet.runtime._input._options import (
@@ -46,7 +51,12 @@ from triolet.runtime._input._options import (
 from triolet.runtime._input._prompts import Prompt, PromptReader
 from triolet.runtime._observe._ledger import Ledger
 from triolet.runtime._observe._metrics import StatisticsCollector
-from triolet.runtime._observe._statistics import MemoryStatistics, RequestStatistics, Statistics
+from triolet.runtime._observe._statistics import (
+    MemoryStatistics,
+    RequestStatistics,
+    Statistics,
+    Usage,
+)
 from triolet.runtime._output._values import Reply
 from triolet.runtime._request._conversation import Conversation
 from triolet.runtime._request._line import Line
@@ -63,6 +73,10 @@ class Limits:
     max_context: int  # Tokens of a prompt and its reply, by the model or by the pool.
     max_requests: int  # Running and waiting.
     buffer_bytes: int  # What `Runtime.reserve` and open requests share.
+    # These three are 0 without such a model.
+    max_embedding_tokens: int = 0  # Of one text.
+    max_dimensions: int = 0  # Of its vector.
+    max_rerank_tokens: int = 0  # Of a query and one document.
 
 
 class Runtime:
@@ -70,6 +84,7 @@ class Runtime:
 
     Attributes:
         model: Its `served_model_name`, or else the name or folder that it was opened with.
+        embedding_model, rerank_model: The names of those, or None where it has none.
         limits: What it can take.
         metrics: Its Prometheus registry. Collect from it on the Trio thread.
     """
@@ -86,6 +101,7 @@ class Runtime:
         division: BudgetDivision,
         settings: RuntimeSettings,
         storage: Storage | None = None,
+        encoders: Encoders | None = None,
     ) -> None:
         cache_size = settings.cache_size
         self._cache = make_cache(
@@ -104,22 +120,29 @@ class Runtime:
         self._tokenizer = tokenizer
         self._workspace = Workspace(division.workspace)
         self._grammars = Grammars(tokenizer, self._workspace)
-        self._prompts = PromptReader(
+        self._prompts = (PromptReader if model.num_blocks else NoPrompts)(
             tokenizer, defaults, max_context, division.pool_tokens, self._workspace
         )
+        self._encoders = encoders or Encoders(PassRunner(ModelThread()))
         self._settings = settings
         self._division = division
         self._buffers = Buffers(division.buffers)
-        self._requests: set[Request] = set()
+        self._requests: set[Request | EncodingRequest] = set()
         self._request_ended = trio.Event()
         self._line = Line(self._line_may_try, lambda: bool(self._requests))
         self._accepting = True
         self._nursery: trio.Nursery | None = None
         self.model = settings.served_model_name or name
+        embedding, rerank = self._encoders.embedding, self._encoders.rerank
+        self.embedding_model = embedding.name if embedding else None
+        self.rerank_model = rerank.name if rerank else None
         self.limits = Limits(
             max_context=self._prompts.capacity,
             max_requests=settings.max_running + settings.max_waiting,
             buffer_bytes=division.buffers,
+            max_embedding_tokens=embedding.encoder.max_tokens if embedding else 0,
+            max_dimensions=embedding.dimensions if embedding else 0,
+            max_rerank_tokens=rerank.encoder.max_tokens if rerank else 0,
         )
         self.metrics = prometheus_client.CollectorRegistry()
         self._ledger = Ledger(self.metrics)
@@ -169,6 +192,52 @@ class Runtime:
     async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
         """Return the whole reply. Cancellation and errors are as for `stream`."""
         return await read_whole_reply(self.stream(prompt, **options))
+
+    async def embed(
+        self,
+        texts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | int = False,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Embeddings:
+        """Return a vector for each text. A text is a string, or token ids to use as they are.
+
+        Args:
+            dimensions: How many of each vector's first numbers to keep.
+            prompt_name: Which of the model's prompts to put before each string, such as "query".
+            truncate: Whether to keep the start of a text that is too long, and not refuse it. A
+                number also lowers the limit to that many tokens.
+
+        Cancellation:
+            The model stops within a layer. Once this is over, the request holds nothing.
+
+        Raises:
+            InvalidRequestError: Also without an embedding model; `RequestTooLargeError` if a text
+                is too long.
+            OverloadedError, RuntimeClosedError, DeadlineError, GenerationError: As for `stream`.
+        """
+        read = partial(self._encoders.texts_to_embed, texts, truncate, prompt_name, dimensions)
+        vectors, usage = await self._encode(read, timeout, request_id)
+        return Embeddings(vectors=vectors, usage=usage)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool | int = False,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Ranking:
+        """Score how well each document answers *query*. The rest is as for `embed`."""
+        read = partial(self._encoders.texts_to_rank, query, documents, truncate)
+        results, usage = await self._encode(read, timeout, request_id)
+        scores = [result[0] for result in results]
+        order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+        return Ranking(scores=scores, order=order, usage=usage)
 
     async def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> Continuation:
         """Check and tokenize a request, and return the start of its reply. Nothing is computed."""
@@ -221,7 +290,10 @@ class Runtime:
             memory=MemoryStatistics(
                 budget_bytes=self._division.budget,
                 cached_bytes=blocks.cached * self._division.block_bytes,
-                reserved_bytes=self._buffers.used + self._buffers.yielding + self._workspace.used,
+                reserved_bytes=self._buffers.used
+                + self._buffers.yielding
+                + self._workspace.used
+                + self._encoders.runner.used,
                 rss_bytes=resident_bytes(),
             ),
             tokens=self._engine.scheduler.token_statistics(),
@@ -306,6 +378,7 @@ class Runtime:
         with unwrap_lone_exception():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(run_engine)
+                nursery.start_soon(self._encoders.runner.run)
                 self._tiers.start(nursery)
                 self._nursery = nursery
                 try:
@@ -329,8 +402,21 @@ class Runtime:
             async with request.open(start, self.limits.max_context, account) as stream:
                 yield stream
 
+    async def _encode(
+        self, read: Callable[[], Texts], timeout: float | None, request_id: str | None
+    ) -> tuple[list[Floats], Usage]:
+        with self._ledger.open(_request_ids.request_id(request_id)) as entry:
+            timeout = check_timeout("timeout", math.inf if timeout is None else timeout)
+            timeout = min(timeout, self._settings.request_timeout)
+            texts, request = (
+                read(),
+                EncodingRequest(self._encoders.runner, self._workspace, entry, timeout),
+            )
+            with self._admit(request) as account:
+                return await request.run(texts, account)
+
     @contextmanager
-    def _admit(self, request: Request) -> Iterator[Account]:
+    def _admit(self, request: Request | EncodingRequest) -> Iterator[Account]:
         self._check_accepting()
         limit = self.limits.max_requests
         # A paused request takes no place in the queue: a stalled reader must block nobody.

@@ -53,7 +53,7 @@ def test_a_mirror_is_not_asked_for_ever_about_what_it_lacks(hub, folder):
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub, folder):
     edit_config(folder, model_type="mamba")
     assert "'mamba'" in refusal("test/model")
-    assert {name for _, name in hub.requests} == {LISTING, "config.json"}
+    assert {name for _, name in hub.requests} == {LISTING, "config.json", "modules.json"}
 
 
 def test_the_hubs_refusals_say_what_to_do(hub, folder):

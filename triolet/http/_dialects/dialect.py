@@ -22,6 +22,7 @@ class TranslatedRequest:
     streamed: bool
     aliases: dict[str, str]  # For an option that the client sent under another name, that name.
     left_out: list[str] = attrs.field(factory=list)  # The types of what the model won't be shown.
+    lists: dict[str, str] = attrs.field(factory=dict)  # Aliases that also hold for each entry.
 
     @contextmanager
     def in_clients_terms(self) -> Iterator[None]:
@@ -31,7 +32,10 @@ class TranslatedRequest:
         except InvalidRequestError as error:
             param = error.param or ""
             start = re.split(r"(?<=\])\.", param)[0]  # What follows is of the translated message.
-            if (alias := self.aliases.get(start)) is None:
+            listed, bracket, index = start.partition("[")
+            if (alias := self.aliases.get(start)) is None and listed in self.lists:
+                alias = self.lists[listed] + bracket + index
+            if alias is None:
                 raise
             raise type(error)(str(error).replace(param, alias, 1), alias) from None
 

@@ -15,30 +15,22 @@ from triolet.http._server._exchange import json_response
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
-    started = datetime.now(UTC).replace(microsecond=0)
-    model = {
-        "id": runtime.model,
-        # OpenAI's fields, and vLLM's.
-        "object": "model",
-        "created": int(started.timestamp()),
-        "owned_by": "triolet",
-        "max_model_len": runtime.limits.max_context,
-        # Anthropic's.
-        "type": "model",
-        "display_name": runtime.model,
-        "created_at": started.isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": runtime.limits.max_context,
+    started, limits = datetime.now(UTC).replace(microsecond=0), runtime.limits
+    lengths = {
+        runtime.model: limits.max_context,
+        runtime.embedding_model: limits.max_embedding_tokens,
+        runtime.rerank_model: limits.max_rerank_tokens,
     }
+    models = {name: _describe(name, length, started) for name, length in lengths.items() if name}
 
     @app.get("/v1/models")
     async def list_models() -> TrioResponse:
-        page = {"has_more": False, "first_id": runtime.model, "last_id": runtime.model}
-        return json_response({"object": "list", "data": [model], **page})
+        page = {"has_more": False, "first_id": runtime.model, "last_id": [*models][-1]}
+        return json_response({"object": "list", "data": list(models.values()), **page})
 
     @app.get("/v1/models/<path:name>")
     async def show_model(name: str) -> TrioResponse:
-        return json_response(model)
+        return json_response(models.get(name, models[runtime.model]))
 
     @app.get("/health")
     @public
@@ -60,3 +52,20 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
     @app.delete("/cache")
     async def clear_cache() -> TrioResponse:
         return json_response({"freed_blocks": runtime.clear_cache()})
+
+
+def _describe(name: str, max_tokens: int, started: datetime) -> dict[str, object]:
+    return {
+        "id": name,
+        # OpenAI's fields, and vLLM's.
+        "object": "model",
+        "created": int(started.timestamp()),
+        "owned_by": "triolet",
+        "max_model_len": max_tokens,
+        # Anthropic's.
+        "type": "model",
+        "display_name": name,
+        "created_at": started.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": max_tokens,
+    }

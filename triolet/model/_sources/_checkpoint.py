@@ -15,6 +15,7 @@ from triolet._checks import check_integer
 from triolet._errors import StartupError
 from triolet.model._sources._files import read_json, read_optional_json
 from triolet.model._sources._location import locate
+from triolet.model._sources._purpose import NotADecoderError, find_purpose
 from triolet.model._sources._source import TensorSource, are_equal
 from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._sources.safetensors._source import SafetensorsSource
@@ -96,6 +97,7 @@ def open_checkpoint(
 
     Raises:
         StartupError: If the checkpoint can't be found, is damaged or is not supported.
+        NotADecoderError: If it is that of an embedding model or a rerank model.
     """
     files = locate(name, revision)
     if isinstance(files, Path):
@@ -105,6 +107,8 @@ def open_checkpoint(
             )
         return _open_gguf(files, max_context)
     config = read_json(files.folder / "config.json")
+    if purpose := find_purpose(files, config):
+        raise NotADecoderError(name, purpose)
     outline = _outline(files.folder, config, max_context, backend)
     for file in _SIDE_FILES:
         files.fetch(file)

@@ -39,9 +39,10 @@ class RefusedModelError(StartupError):
 
     def __init__(self, cause: str, detail: object = None) -> None:
         self.cause = cause
-        explained = cause if detail is None else f"{cause} ({detail})"
+        self.explained = cause if detail is None else f"{cause} ({detail})"
         super().__init__(
-            f"the transformers back end can't run this model: {explained}; choose another model"
+            f"the transformers back end can't run this model: {self.explained}; choose another "
+            "model"
         )
 
 
@@ -70,13 +71,7 @@ def outline_model(folder: Path, values: Mapping[str, Any], context: int | None) 
     Raises:
         StartupError: If the library lacks the model, or it is plain that we can't page it.
     """
-    name = str(values.get("model_type"))
-    if name not in transformers.CONFIG_MAPPING:
-        raise StartupError(
-            f"the architecture {name!r} is not supported, either here or by transformers "
-            f"{transformers.__version__}, and a checkpoint's own code is never run; upgrade "
-            "transformers, or choose another model"
-        )
+    check_architecture(values)
     with calling_library(CANNOT_BE_BUILT):
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False, local_files_only=True
@@ -98,6 +93,17 @@ def outline_model(folder: Path, values: Mapping[str, Any], context: int | None) 
             num_values=sum(each.numel() for each in (*skeleton.parameters(), *skeleton.buffers())),
             num_expert_values=max((it.numel() for it in matrices if it.ndim == 3), default=0),
             width=max(max(each.shape) for each in matrices),
+        )
+
+
+def check_architecture(values: Mapping[str, Any]) -> None:
+    """Raise `StartupError` unless the library has the model that a ``config.json`` describes."""
+    name = str(values.get("model_type"))
+    if name not in transformers.CONFIG_MAPPING:
+        raise StartupError(
+            f"the architecture {name!r} is not supported, either here or by transformers "
+            f"{transformers.__version__}, and a checkpoint's own code is never run; upgrade "
+            "transformers, or choose another model"
         )
 
 

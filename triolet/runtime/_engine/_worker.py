@@ -82,6 +82,16 @@ class ModelThread:
             raise
         return future.result()
 
+    def run_waiting_calls(self) -> bool:
+        """From within a long call, run those that wait behind it. Say whether there were any."""
+        num_waiting = self._jobs.qsize()
+        for _ in range(num_waiting):
+            if not self._jobs.empty():  # One of them may have run the others in this same way.
+                job = self._jobs.get()
+                assert job is not None  # The thread is never stopped during a call.
+                job()
+        return num_waiting > 0
+
     def _serve(self) -> None:
         while job := self._jobs.get():
             job()

@@ -56,7 +56,7 @@ class StatisticsCollector(Collector):
         for name, value in {
             "vllm:num_requests_running": now.requests.running,
             "vllm:num_requests_waiting": now.requests.waiting,
-            "vllm:kv_cache_usage_perc": now.blocks.leased / now.blocks.total,
+            "vllm:kv_cache_usage_perc": now.blocks.leased / max(1, now.blocks.total),
         }.items():
             yield _gauge(
                 name, "Under the name that routers read.", "model_name", {self._model: value}

@@ -41,7 +41,9 @@ class TransformersBackend(DeviceBackend):
         self._vocab_size = vocab_size = outline.vocab_size
         self._weights: list[Tensor] = []
         with self._loading():
-            module = load_weights(outline, files, self.device, self.dtype, check_cancelled)
+            module = load_weights(
+                outline.model_class, outline.config, files, self.device, self.dtype, check_cancelled
+            )
             self._weights = [*module.parameters(), *module.buffers()]
             with calling_library("its code fails with our attention"):
                 self._model = PluggedModel(module, outline.max_context)

@@ -22,7 +22,7 @@ from torch import Tensor
 from triolet._errors import StartupError
 from triolet.model._backends._pool import mapped_zeros
 from triolet.model._sources._checkpoint import list_some
-from triolet.model._sources._library import PLAIN_CODE, LibraryOutline, calling_library
+from triolet.model._sources._library import PLAIN_CODE, calling_library
 
 _logger = logging.getLogger("triolet")
 
@@ -76,13 +76,17 @@ class _UnreadTensor:
 
 
 def load_weights(
-    outline: LibraryOutline,
+    model_class: Any,
+    config: Any,
     files: Sequence[Path],
     device: torch.device,
     dtype: torch.dtype,
     check_cancelled: Callable[[], None],
+    **options: object,
 ) -> Any:
     """Return the library's model, with the weights of these safetensors files.
+
+    Any *options* go to the library's ``from_pretrained``.
 
     Raises:
         StartupError: If a tensor is missing or has another shape. The library would make one up.
@@ -96,15 +100,15 @@ def load_weights(
                     path, name, stored.get_shape(), stored.get_dtype(), device, check_cancelled
                 )
     with calling_library("the library can't load its weights"):
-        model, report = outline.model_class.from_pretrained(
+        model, report = model_class.from_pretrained(
             None,
-            config=outline.config,
+            config=config,
             state_dict=tensors,
             dtype=dtype,
             use_kernels=False,  # They are code from the hub.
             ignore_mismatched_sizes=True,  # So that they are reported, with their names.
             output_loading_info=True,
-            **PLAIN_CODE,
+            **PLAIN_CODE | options,
         )
     _check_report(report["missing_keys"], report["mismatched_keys"], report["unexpected_keys"])
     return model.requires_grad_(False).to(device)

@@ -1,0 +1,97 @@
+"""Wires the embedding model and the rerank model to a runtime."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import attrs
+
+from triolet._errors import StartupError
+from triolet._settings import RuntimeSettings, flag
+from triolet._system._cgroups import usable_cores
+from triolet.runtime._encoding._passes import PassRunner, working_bytes
+from triolet.runtime._encoding._request import Encoders
+from triolet.runtime._engine._worker import ModelThread
+
+if TYPE_CHECKING:
+    from triolet.model._encoders._loading import EncoderCheckpoint
+    from triolet.model._sources._purpose import Purpose
+
+logger = logging.getLogger("triolet")
+
+# For each setting that only a language model can follow, the values that ask nothing of it.
+_HARMLESS = {
+    "device": ("auto", "cpu"),
+    "dtype": ("auto", "float32"),
+    "backend": ("auto", "transformers"),
+    "quantize": (None,),
+    "draft_model": (None,),
+}
+
+
+@attrs.frozen
+class EncoderPlan:
+    """The encoders that a runtime will have, before their weights are read."""
+
+    checkpoints: list[EncoderCheckpoint]
+    _settings: RuntimeSettings
+    _own_purpose: Purpose | None = None  # That of the runtime's own model, if it is an encoder.
+
+    @classmethod
+    def beside_model(cls, settings: RuntimeSettings) -> EncoderPlan:
+        """Open those that the settings name. Without any, PyTorch is not imported."""
+        names: dict[Purpose, str | None] = {
+            "embedding": settings.embedding_model,
+            "rerank": settings.rerank_model,
+        }
+        wanted = [(name, purpose) for purpose, name in names.items() if name]
+        return cls([_open(name, purpose, settings, None) for name, purpose in wanted], settings)
+
+    @classmethod
+    def with_own(cls, name: str, purpose: Purpose, settings: RuntimeSettings) -> EncoderPlan:
+        """Also open *name*, the runtime's own model, which has turned out to be an encoder."""
+        for setting, harmless in (_HARMLESS | {f"{purpose}_model": (None,)}).items():
+            if getattr(settings, setting) not in harmless:
+                raise StartupError(
+                    f"{name} is the {purpose} model, and runs on the CPU in float32; leave out "
+                    f"{flag(setting)} ({setting}=), which needs a language model as MODEL"
+                )
+        own = _open(name, purpose, settings, settings.revision)
+        return cls([own, *cls.beside_model(settings).checkpoints], settings, purpose)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(each.weight_bytes for each in self.checkpoints)
+
+    @property
+    def working_bytes(self) -> int:
+        return working_bytes(each.network for each in self.checkpoints)
+
+    def estimate_bytes(self) -> int:
+        return self.working_bytes + sum(each.estimate_bytes() for each in self.checkpoints)
+
+    def load(
+        self, thread: ModelThread, loaded: ExitStack, check_cancelled: Callable[[], None]
+    ) -> Encoders | None:
+        """Load them on *thread*, where this is called. Closing *loaded* frees them."""
+        models = {}
+        for each in self.checkpoints:
+            loaded.callback(each.network.close)
+            model = each.load(self._settings.threads or usable_cores(), check_cancelled)
+            if each.purpose == self._own_purpose:
+                model = attrs.evolve(model, name=self._settings.served_model_name or model.name)
+            models[str(each.purpose)] = model
+            message = "loaded the %s model %s: float32, cpu, texts of up to %d tokens"
+            logger.info(message, each.purpose, each.name, model.encoder.max_tokens)
+        return Encoders(PassRunner(thread), **models) if models else None
+
+
+def _open(
+    name: str, purpose: Purpose, settings: RuntimeSettings, revision: str | None
+) -> EncoderCheckpoint:
+    from triolet.model._encoders._loading import open_encoder
+
+    return open_encoder(name, purpose, settings.max_context, revision)

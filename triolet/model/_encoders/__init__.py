@@ -1,0 +1,1 @@
+"""Encoders, on the model code of ``transformers``. Importing any of these imports PyTorch."""

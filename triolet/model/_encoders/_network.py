@@ -1,0 +1,66 @@
+"""Makes any network of ``transformers`` pause within its layers, and bounds what a pass takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from torch import nn
+
+VALUE_BYTES = 4  # Encoders compute in float32.
+
+
+class PausingNetwork:
+    """Calls a network, which calls back before each of its modules that has a matrix."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        # The last is that of the running pass, which may have begun within another one's pause.
+        pauses: list[Callable[[], None]] = []
+        self._pauses = pauses
+        for module in network.modules():
+            if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(lambda module, inputs: pauses[-1]())
+
+    def run(self, pause: Callable[[], None], **inputs: object) -> Any:
+        """No mode of PyTorch is set here, since the steps that *pause* runs would be in it too."""
+        self._pauses.append(pause)
+        try:
+            return self._network(**inputs)
+        finally:
+            self._pauses.pop()
+
+
+@attrs.frozen
+class PassMemory:
+    """An upper bound on the memory of a pass. The tests hold it against what networks take."""
+
+    token_bytes: int
+    pair_bytes: int  # For each two tokens of one item.
+
+    @classmethod
+    def of(cls, network: nn.Module, config: Any) -> PassMemory:
+        matrices = [
+            weight
+            for module in network.modules()
+            if not isinstance(module, nn.Embedding)
+            for weight in module.parameters(recurse=False)
+            if weight.ndim > 1
+        ]
+        widest = max(max(weight.shape) for weight in matrices)
+        token_values = 5 * widest + 12 * config.hidden_size
+        pair_values = 4  # For masks. Fused attention never holds all of its scores.
+        if choose_attention(network) != "sdpa" or hasattr(config, "relative_attention_num_buckets"):
+            pair_values += 8 + 6 * config.num_attention_heads
+        if getattr(config, "relative_attention", False):  # DeBERTa also scores each distance.
+            token_values += 4 * config.num_attention_heads * config.max_position_embeddings
+        return cls(VALUE_BYTES * token_values, VALUE_BYTES * pair_values)
+
+    def count_bytes(self, num_tokens: int, longest: int) -> int:
+        return num_tokens * (self.token_bytes + self.pair_bytes * min(num_tokens, longest))
+
+
+def choose_attention(network: nn.Module) -> str:
+    """Return the library's name for PyTorch's fused attention, or else that for the plain one."""
+    return "sdpa" if getattr(network, "_supports_sdpa", False) else "eager"
