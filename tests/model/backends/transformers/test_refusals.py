@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from transformers import masking_utils
 from transformers.models.olmo import modeling_olmo
 
 from tests.library_models import tiny_config
@@ -49,7 +48,7 @@ def test_a_config_is_refused_before_any_weights_are_needed(model_type, changes, 
     [
         ("falcon", {"alibi": True}, "changes its attention mask"),
         ("bert", {"is_decoder": False}, "mask is not causal"),
-        ("roberta", {}, "doesn't match the library's plain forward pass"),
+        ("roberta", {}, "doesn't count its positions from 0"),
         ("whisper", {}, "can't limit its logits"),
     ],
 )
@@ -60,6 +59,10 @@ def test_a_model_of_the_library_is_refused_once_it_has_run(model_type, changes, 
 
 def faint_token_shift(forward):
     return lambda self, x: forward(self, x + 1e-9 * x.roll(1, dims=1))
+
+
+def faint_shift_of_keys(rotate):
+    return lambda q, k, *angles: rotate(q, k + 1e-9 * k.roll(1, dims=2), *angles)
 
 
 def capacity_of_300_rows(forward):
@@ -81,15 +84,14 @@ def with_a_far_hole(create):
     def has_no_hole(batch, head, query, key):
         return (query < 250) | (key != 1)
 
-    return lambda **options: masking_utils.create_causal_mask(
-        **options, and_mask_function=has_no_hole
-    )
+    return lambda **options: create(**options, and_mask_function=has_no_hole)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "change", "cause"),
     [
         (modeling_olmo.OlmoMLP, "forward", faint_token_shift, "tokens meet outside its attention"),
+        (modeling_olmo, "apply_rotary_pos_emb", faint_shift_of_keys, "tokens meet outside"),
         (modeling_olmo.OlmoMLP, "forward", capacity_of_300_rows, "its place in the batch"),
         (modeling_olmo.OlmoRotaryEmbedding, "forward", stretched_beyond_250, "the longest text"),
         (modeling_olmo.OlmoAttention, "forward", with_a_bias, "ours lacks (position_bias)"),
@@ -99,6 +101,16 @@ def with_a_far_hole(create):
 def test_a_fault_that_no_short_text_shows_is_found(owner, name, change, cause, folder, monkeypatch):
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
     assert cause in refusal(folder)
+
+
+def test_a_term_that_only_the_librarys_own_attention_has_is_found(folder, monkeypatch):
+    plain = modeling_olmo.eager_attention_forward
+
+    def sharper(module, query, *args, **options):
+        return plain(module, 1.05 * query, *args, **options)
+
+    monkeypatch.setattr(modeling_olmo, "eager_attention_forward", sharper)
+    assert "doesn't match the library's plain forward pass (logits are off by" in refusal(folder)
 
 
 @pytest.mark.parametrize(

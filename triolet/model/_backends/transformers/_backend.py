@@ -60,9 +60,8 @@ class TransformersBackend(DeviceBackend):
         return 2 * self._survey.pass_bytes + self._survey.layout.temporary_bytes
 
     def _drop_weights(self) -> None:
-        for (
-            weight
-        ) in self._weights:  # Forgetting them is not enough, since a model may have cycles.
+        """Forgetting them would not be enough, since a model may have reference cycles."""
+        for weight in self._weights:
             weight.data = weight.new_empty(0)
 
     def _use_pool(self, blocks: Tensor) -> None:

@@ -63,7 +63,7 @@ class PluggedModel:
     def run(
         self,
         tokens: Sequence[int],
-        positions: Sequence[int],
+        positions: Sequence[int] | None,
         drawn_rows: Sequence[int],
         attend: Attend,
         cached_length: int = 0,
@@ -71,6 +71,7 @@ class PluggedModel:
         """Run a pass, and return the logits of *drawn_rows* alone: ``[draws, vocabulary]``.
 
         Args:
+            positions: With None, the model numbers the rows itself.
             cached_length: What the model is told if it asks how many positions its cache holds.
         """
         self._cache.length = cached_length
@@ -78,7 +79,7 @@ class PluggedModel:
         try:
             output = self.module(
                 input_ids=to_device(tokens, self.device)[None],
-                position_ids=to_device(positions, self.device)[None],
+                position_ids=None if positions is None else to_device(positions, self.device)[None],
                 logits_to_keep=to_device(drawn_rows, self.device),
                 cache=self._cache,
                 use_cache=True,

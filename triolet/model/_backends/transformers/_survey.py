@@ -46,11 +46,12 @@ class _Recording:
     calls: list[AttentionCall]
     logits: Tensor
 
-    def equals(self, other: _Recording, rows: slice) -> bool:
-        pairs = zip(self._tensors(), other._tensors(), strict=True)
+    def equals(self, other: _Recording, rows: slice = slice(None)) -> bool:
+        pairs = zip(self.tensors(), other.tensors(), strict=True)
         return all(torch.equal(ours[rows], theirs[rows]) for ours, theirs in pairs)
 
-    def _tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
+        """Queries and keys are among them because, in a survey, they don't reach the logits."""
         return [self.logits, *(it for call in self.calls for it in (call.queries, call.keys))]
 
 
@@ -84,12 +85,14 @@ class _Surveyor:
                 "it computes NaN", "its files are damaged, or try another --dtype"
             )
         self._check_that_rows_stay_apart()
-        # Passes of one shape round alike, so these two comparisons can be exact.
+        # Passes of one shape round alike, so these comparisons can be exact.
+        if not usual.equals(self._record(None)):
+            raise RefusedModelError("it doesn't count its positions from 0")
         last = self._model.context - 1
         if not usual.equals(self._record([*self._rows[:-1], last]), slice(-1)):
             raise RefusedModelError("its positions depend on the longest text in a batch")
         after_long_text = self._record(self._rows, self._model.context - len(self._rows))
-        reads_cached_length = not usual.equals(after_long_text, slice(None))
+        reads_cached_length = not usual.equals(after_long_text)
         return Survey(
             layout=BlockLayout(usual.calls, self._model.dtype),
             reads_cached_length=reads_cached_length,
@@ -100,7 +103,7 @@ class _Surveyor:
         self._check_cancelled()
         return call.values.repeat_interleave(call.queries.shape[1] // call.keys.shape[1], dim=1)
 
-    def _record(self, positions: Sequence[int], cached_length: int = 0) -> _Recording:
+    def _record(self, positions: Sequence[int] | None, cached_length: int = 0) -> _Recording:
         calls = []
 
         def attend(call: AttentionCall) -> Tensor:
@@ -112,16 +115,15 @@ class _Surveyor:
 
     def _check_that_rows_stay_apart(self) -> None:
         """Put NaN in one row. It spreads through any convolution or recurrence, however weak."""
-        is_spoiled = (
-            torch.arange(len(self._rows), device=self._model.device) == len(self._rows) // 2
-        )
+        rows = torch.arange(len(self._rows), device=self._model.device)
+        is_spoiled = rows == len(rows) // 2
 
         def spoil(module: object, inputs: object, embeddings: Tensor) -> Tensor:
             return embeddings.masked_fill(is_spoiled[:, None], torch.nan)
 
         with self._model.module.get_input_embeddings().register_forward_hook(spoil):
-            logits = self._record(self._rows).logits
-        if logits[~is_spoiled].isnan().any():
+            recording = self._record(self._rows)
+        if any(each[~is_spoiled].isnan().any() for each in recording.tensors()):
             raise RefusedModelError(HAS_STATE, "tokens meet outside its attention")
 
     def _run_largest_pass(self, reads_cached_length: bool) -> int:
