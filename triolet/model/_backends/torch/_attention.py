@@ -30,7 +30,8 @@ def view_blocks(model: Architecture, values: Tensor) -> dict[Attention, Tensor]:
 
 
 def to_device(ids: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(np.asarray(ids), dtype=torch.int64, device=device)
+    """The copy is queued, so the host doesn't wait for the layers before it."""
+    return torch.from_numpy(np.array(ids, np.int64)).to(device, non_blocking=True)
 
 
 def attend(

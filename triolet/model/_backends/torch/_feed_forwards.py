@@ -1,4 +1,8 @@
-"""The sublayers that work on each position alone. On a GPU, none of them waits for the host."""
+"""The sublayers that work on each position alone.
+
+Rows are sorted by expert on the device. Only where PyTorch has no kernel for a grouped product, as
+on older GPUs, does it read the groups' sizes back.
+"""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ class TorchProvider:
         library = 0 if "torch" in sys.modules else _IMPORT_BYTES
         if compute.device != "cpu":
             return library + CUDA_BYTES
-        values = sum(math.prod(shape) for _, shape in model.tensor_shapes())
+        values = sum(math.prod(shape) for it in model.weights for _, shape in it.tensor_shapes())
         logits = 4 * MAX_STEP_DRAWS * model.vocab_size
         return library + _WARM_UP_BYTES + values * VALUE_BYTES[compute.dtype] + logits
 
