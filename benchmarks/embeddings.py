@@ -1,6 +1,6 @@
 """Embeddings and reranking through Triolet's server, by turns against sentence-transformers.
 
-python -m benchmarks.embeddings [--threads N] [--rounds N]
+python -m benchmarks.embeddings [--threads N] [--rounds N] [--passages N]
 
 The library is called in this process, with its defaults, so only Triolet pays for HTTP and JSON.
 The texts are cut from Python's own documentation, which comes with the interpreter.
@@ -67,13 +67,13 @@ def race(check, name, num_texts, ours, theirs, rounds):
     return results[ours], results[theirs]
 
 
-def compare(check, server, rounds):
+def compare(check, server, passages, rounds):
     embedder, ranker = (
         SentenceTransformer(EMBEDDER, device="cpu"),
         CrossEncoder(RANKER, device="cpu"),
     )
-    passages, queries = cut_texts(192, 20, 120), cut_texts(64, 4, 14)
-    query, documents = queries[0], passages[:50]
+    queries = cut_texts(len(passages) // 2, 4, 14)
+    query, documents = queries[0], passages[: len(passages) // 4]
     embedder.encode(passages[:8]), ranker.rank(query, documents[:8])
     embed(server, passages[:8]), rerank(server, query, documents[:8])
 
@@ -86,7 +86,7 @@ def compare(check, server, rounds):
 
     ours, theirs = race(
         check,
-        "192 passages in one call",
+        f"{len(passages)} passages in one call",
         len(passages),
         lambda: embed(server, passages),
         lambda: embedder.encode(passages),
@@ -98,7 +98,7 @@ def compare(check, server, rounds):
     race(check, name, len(queries), lambda: embed_each(NUM_CLIENTS), encode_each, rounds)
     ours, theirs = race(
         check,
-        "reranking 50 passages",
+        f"reranking {len(documents)} passages",
         len(documents),
         lambda: rerank(server, query, documents),
         lambda: [result["corpus_id"] for result in ranker.rank(query, documents)],
@@ -107,14 +107,14 @@ def compare(check, server, rounds):
     check(ours == theirs, "the order is the same")
 
 
-def share(server):
+def share(server, passages):
     """Show what a large request does to a reply and to small requests."""
     with bystander(token_gaps, server) as gaps:
         time.sleep(1)
     print("gaps between a reply's tokens, alone:", spread(gaps))
     waits = []
     with bystander(token_gaps, server) as gaps, ThreadPoolExecutor() as client:
-        large = client.submit(embed, server, cut_texts(192, 20, 120))
+        large = client.submit(embed, server, passages)
         while not large.done():
             time.sleep(0.2)
             started = time.perf_counter()
@@ -129,7 +129,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--passages", type=int, default=192)
     arguments = parser.parse_args()
+    passages = cut_texts(arguments.passages, 20, 120)
     torch.set_num_threads(arguments.threads)
     flags = f"--embedding-model {EMBEDDER} --rerank-model {RANKER} --threads {arguments.threads}"
     with (
@@ -137,8 +139,8 @@ if __name__ == "__main__":
         watched_server(REAL_MODEL, f"{flags} --memory-budget 1600MiB") as server,
     ):
         print(f"memory at the start: {server.memory():.0f} MiB")
-        compare(check, server, arguments.rounds)
+        compare(check, server, passages, arguments.rounds)
         time.sleep(1.5)
         print(f"memory when idle again: {server.memory():.0f} MiB")
-        share(server)
+        share(server, passages)
         server.check_survived(check)

@@ -408,10 +408,8 @@ class Runtime:
         with self._ledger.open(_request_ids.request_id(request_id)) as entry:
             timeout = check_timeout("timeout", math.inf if timeout is None else timeout)
             timeout = min(timeout, self._settings.request_timeout)
-            texts, request = (
-                read(),
-                EncodingRequest(self._encoders.runner, self._workspace, entry, timeout),
-            )
+            texts = read()
+            request = EncodingRequest(self._encoders.runner, self._workspace, entry, timeout)
             with self._admit(request) as account:
                 return await request.run(texts, account)
 
