@@ -45,6 +45,7 @@ def build_tokenizer(metadata: Metadata) -> tuple[tokenizers.Tokenizer, dict[str,
     for key in _UNSUPPORTED_SWITCHES:
         if metadata.get(key, bool):
             raise metadata.unsupported(key)
+    ids: dict[str, int]
     match kind := metadata.require(Keys.Tokenizer.MODEL, str):
         case "gpt2":
             pre = find_pre_tokenizer(metadata)

@@ -77,7 +77,7 @@ class ParameterGrammar:
         except InvalidRequestError:
             raise
         except (TypeError, ValueError, AttributeError, KeyError, RecursionError):
-            self._pass_over("a schema that is malformed or nested too deeply")
+            self._pass_over("a schema that is malformed, too deep or has too many alternatives")
         return ParameterGrammar(self._writer, self._format, self._name, {}).arguments()
 
     def _pass_over(self, what: str) -> None:
@@ -91,9 +91,7 @@ class ParameterGrammar:
     def _branches(self, schema: object) -> Iterator[Schema]:
         """Yield schemas that each have one ``type``, and that together allow what *schema* does."""
         waiting = [schema]
-        for count, each in enumerate(waiting):  # The list grows meanwhile.
-            if count > MAX_BRANCHES:
-                raise ValueError("too many branches")
+        for each in waiting:  # The list grows meanwhile.
             if each is False:
                 continue
             rest = dict(each) if isinstance(each, Mapping) else {}
@@ -110,7 +108,9 @@ class ParameterGrammar:
                     self._writer.charge(json.dumps(branch))
                     yield branch
                 continue
-            waiting += (_merged(rest, option) for option in options[: MAX_BRANCHES + 1])
+            if len(waiting) + len(options) > MAX_BRANCHES:
+                raise ValueError("too many branches")
+            waiting += (_merged(rest, option) for option in options)
 
     def _members(self, schema: Schema, member: Callable[[str | None, object], str]) -> str:
         """Return the grammar of an object's members, each of which *member* writes."""
