@@ -14,6 +14,8 @@ from typing import Any, cast
 
 from triolet._errors import InvalidRequestError
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # Of reasoning, in order.
+
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 

@@ -18,7 +18,6 @@ from triolet._protocol._markup import (
     fill,
 )
 from triolet._protocol._prompts import (
-    EFFORTS,
     Chat,
     FillInFormat,
     Message,
@@ -44,7 +43,6 @@ __all__ = [
     "BLOCK_TOKENS",
     "CALL_ID",
     "COUNTER",
-    "EFFORTS",
     "JSON_TYPES",
     "KEY",
     "MAX_DRAFT_ROWS",

@@ -14,8 +14,6 @@ from triolet._protocol._steps import Ids
 
 Message: TypeAlias = Mapping[str, Any]
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # Of reasoning, in order.
-
 
 @attrs.frozen(kw_only=True)
 class Chat:
@@ -25,7 +23,7 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = attrs.field(factory=dict)  # For the template.
     continues: bool = False  # Whether the reply goes on with the last message.
-    reasoning_effort: str | None = None  # One of `EFFORTS`, or None for the template's default.
+    reasoning_effort: str | None = None  # One of `_checks.EFFORTS`, or None for the default.
 
 
 @attrs.frozen

@@ -84,6 +84,7 @@ async def test_other_servers_ways_to_stop(site, fields, text):
     [
         (CHAT, {}, None),
         (CHAT, {"reasoning_effort": "low"}, "low"),
+        (CHAT, {"reasoning_effort": "ultra"}, "medium"),
         (CHAT, {"enable_thinking": False}, "none"),
         (CHAT, {"think": True}, "medium"),
         (CHAT, {"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, "none"),
@@ -112,7 +113,7 @@ async def test_the_effort_reaches_the_template(site, monkeypatch, path, fields, 
 @pytest.mark.parametrize(
     ("path", "fields", "field"),
     [
-        (RESPONSES, {"reasoning": {"effort": "wild"}}, "reasoning.effort"),
+        (RESPONSES, {"reasoning": {"effort": 7}}, "reasoning.effort"),
         (
             RESPONSES,
             {"tools": [{"type": "web_search"}, {"type": "custom", "name": "?"}]},

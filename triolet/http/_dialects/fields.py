@@ -8,7 +8,7 @@ from typing import Any, cast
 import attrs
 
 from triolet import InvalidRequestError
-from triolet._checks import check_list, check_object, check_switch, describe
+from triolet._checks import EFFORTS, check_list, check_object, check_switch, describe
 from triolet.http._dialects.dialect import TranslatedRequest
 
 Body = dict[str, Any]
@@ -123,8 +123,8 @@ def set_option(request: TranslatedRequest, option: str, value: object, field: st
 
 
 def set_thinking(request: TranslatedRequest, effort: object, field: str) -> None:
-    """*effort* is one of the runtime's, or a switch. Once a field says no, thinking stays off."""
-    if effort is True or effort in ("auto", "default"):
+    """*effort* is a level, or a switch. Any other word means on, and once off it stays off."""
+    if effort is True or (isinstance(effort, str) and effort not in EFFORTS):
         effort = "medium"
     if effort is not None and request.options.get("reasoning_effort") != "none":
         set_option(request, "reasoning_effort", "none" if effort is False else effort, field)

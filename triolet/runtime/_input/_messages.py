@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from triolet._checks import (
+    EFFORTS,
     check_json,
     check_list,
     check_object,
@@ -17,7 +18,7 @@ from triolet._checks import (
     describe,
 )
 from triolet._errors import InvalidRequestError
-from triolet._protocol import EFFORTS, UNLIMITED, Allowance, Chat
+from triolet._protocol import UNLIMITED, Allowance, Chat
 from triolet.runtime._input._constraints import MAX_TOOLS, read_tools
 
 MAX_MESSAGES = 10_000

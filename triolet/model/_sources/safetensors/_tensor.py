@@ -52,9 +52,10 @@ class Entry:
     size: int  # In bytes.
 
     def has_bytes_of(self, other: Entry) -> bool:
-        return (self.dtype, self.shape) == (other.dtype, other.shape) and np.array_equal(
-            *(read_bytes(each.path, each.offset, each.size) for each in (self, other))
-        )
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        ours, theirs = (read_bytes(each.path, each.offset, each.size) for each in (self, other))
+        return np.array_equal(ours, theirs)
 
     def open(self, row_axes: int = 1) -> Tensor:
         """Take the first *row_axes* axes together as the rows."""

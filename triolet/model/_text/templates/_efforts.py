@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from triolet._protocol import EFFORTS
+from triolet._checks import EFFORTS
 
 _LEVEL_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 _USUAL_LEVELS = ("low", "medium", "high")
