@@ -18,7 +18,8 @@ from triolet.model._drafting import _policy
 from triolet.model._load import Compute, load_model
 from triolet.model._sources._checkpoint import open_checkpoint
 
-ON_ONE_CORE = {"device": "cpu", "threads": 1}
+# In float32 a family runs on the torch back end, which has no kernels to compile.
+ON_ONE_CORE = {"device": "cpu", "dtype": "float32", "threads": 1}
 STORY = (
     "The lighthouse stood at the end of the island, and its keeper had not seen a ship for days."
 )
