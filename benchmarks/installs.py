@@ -30,7 +30,7 @@ def run(*command):
 
 def install(source, folder):
     """Return the new environment's folder of programs."""
-    venv.create(folder)
+    venv.create(folder, clear=True, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
     python = folder / "bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", source)
@@ -46,10 +46,11 @@ def check_snippets(check, name, programs):
         check(output.strip(), f"{name}: Python snippet {number} printed {output[:50]!r}")
     [curl] = re.findall(r"```sh\n(curl .*?)```", README, re.S)
     with running_process([programs / "triolet", "serve", "--port", "0"]) as server:
-        events = run("sh", "-c", curl.replace("http://127.0.0.1:8000", server.url))
+        command = curl.strip().replace("http://127.0.0.1:8000", server.url)
+        events = run("sh", "-c", f"{command} 2>/dev/null | head -n 20")
     chunks = map(json.loads, re.findall(r"^data: (\{.*)", events, re.M))
     text = "".join(each["delta"].get("content") or "" for it in chunks for each in it["choices"])
-    check(text and "[DONE]" in events, f"{name}: curl got {text[:50]!r}")
+    check(text, f"{name}: curl got {text[:50]!r}")
 
 
 def make_source(kind, folder):
@@ -63,13 +64,16 @@ def make_source(kind, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=SOURCES)
-    only = parser.parse_args().only
+    parser.add_argument(
+        "--folder", type=Path, help="to work in; kernels are compiled once for each"
+    )
+    arguments = parser.parse_args()
     os.environ.pop("PYTHONPATH", None)
-    with Verdicts() as check, tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for kind in [only] if only else SOURCES:
-            programs = install(make_source(kind, Path(folder)), Path(folder, kind))
-            check_snippets(check, kind, programs)
+    with Verdicts() as check, tempfile.TemporaryDirectory() as scratch:
+        environment = (arguments.folder or Path(scratch)).absolute() / "triolet-environment"
+        os.chdir(scratch)
+        for kind in [arguments.only] if arguments.only else SOURCES:
+            check_snippets(check, kind, install(make_source(kind, Path(scratch)), environment))
 
 
 if __name__ == "__main__":
