@@ -1,4 +1,7 @@
-"""Let a model call functions, with no event loop: ``python examples/tool_loop.py [MODEL]``."""
+"""Let a model call functions, with no event loop: ``python examples/tool_loop.py [MODEL]``.
+
+The default model makes the call, but is too small to word an answer. Name one trained for tools.
+"""
 
 import sys
 

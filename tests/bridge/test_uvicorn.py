@@ -6,6 +6,7 @@ import json
 import runpy
 import socket
 
+import attrs
 import pytest
 import uvicorn
 from fastapi.responses import StreamingResponse
@@ -27,7 +28,9 @@ def app(monkeypatch):
 
     monkeypatch.setattr(triolet.asyncio, "open_runtime", open_runtime)
     monkeypatch.setattr(FakeTokenizer, "token_bytes", lambda _, token: b"%c" % token * TOKEN_LENGTH)
-    monkeypatch.setattr(FakeTokenizer, "thinks", False)  # Or each character would be parsed.
+    # With no thoughts to look for, such long tokens need not be parsed.
+    no_thoughts = attrs.evolve(FakeTokenizer.reply_format, thought=None, answer_openers=())
+    monkeypatch.setattr(FakeTokenizer, "reply_format", no_thoughts)
     app = runpy.run_path(ROOT / "examples/fastapi_app.py")["app"]
 
     @app.get("/inside")
