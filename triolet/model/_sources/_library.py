@@ -142,14 +142,15 @@ def _check_config(config: Any) -> None:
 
 def _check_layers(skeleton: Any) -> None:
     """Go by the cache that the library would make for the model, and by its code's imports."""
+    kind = f"its architecture is {skeleton.config.model_type!r}"
     for layer in transformers.DynamicCache(config=skeleton.config).layers:
         if isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin):
-            raise RefusedModelError(HAS_STATE)
+            raise RefusedModelError(HAS_STATE, kind)
         if isinstance(layer, cache_utils.DynamicCompressedLayer):
-            raise RefusedModelError(SELECTS_KEYS)
+            raise RefusedModelError(SELECTS_KEYS, kind)
     sources = {sys.modules[type(module).__module__] for module in skeleton.modules()}
     if not any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources):
-        raise RefusedModelError(HAS_OWN_ATTENTION)
+        raise RefusedModelError(HAS_OWN_ATTENTION, kind)
 
 
 def _read_context(text: Any, asked: int | None) -> int:

@@ -67,13 +67,22 @@ def describe(
             f"{', '.join(FAMILIES)}; leave out --backend, and transformers will be tried"
         )
     try:
-        for part in config, config.section("text_config"):
-            if part.get("is_causal") is False or part.get("use_bidirectional_attention") == "all":
-                raise StartupError(
-                    "the model is not causal, so it can't generate; choose another model"
-                )
-        return FAMILIES[name](config)
+        return _unless_incomplete(FAMILIES[name](config), config)
     except KeyError as error:
         raise StartupError(f"{origin} lacks {error}; restore the model's own file") from None
     except (TypeError, ValueError, ArithmeticError, IndexError) as error:
         raise StartupError(f"{origin} is wrong: {error}; restore the model's own file") from None
+
+
+def _unless_incomplete(model: Architecture, config: Config) -> Architecture:
+    """Refuse a model whose config asks for something that its family has left out."""
+    left_out = ["attn_logit_softcapping", *["final_logit_softcapping"] * (model.logit_cap is None)]
+    for part in config, config.section("text_config"):
+        sees_ahead = part.get("use_bidirectional_attention") not in (None, False, "vision")
+        if sees_ahead or part.get("is_causal") is False:
+            raise StartupError(
+                "the model is not causal, so it can't generate; choose another model"
+            )
+        if key := next(filter(part.get, left_out), None):
+            raise StartupError(f"the model's {key} is not supported; choose another model")
+    return model

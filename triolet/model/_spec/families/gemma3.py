@@ -1,6 +1,5 @@
 """This family is Gemma 3, by itself or as the text part of a model that also sees images."""
 
-from triolet._errors import StartupError
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._builders import (
     attention,
@@ -25,7 +24,6 @@ _DEFAULTS = {
     "rope_local_base_freq": 10_000,
     "tie_word_embeddings": True,
 }
-_UNSUPPORTED = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
 
 
 def gemma3(config: Config) -> Architecture:
@@ -39,8 +37,6 @@ def gemma3_text(config: Config) -> Architecture:
 
     Each sublayer has a norm on both sides, and all norms are stored as offsets from 1.
     """
-    for key in filter(config.get, _UNSUPPORTED):
-        raise StartupError(f"the model's {key} is not supported; choose another model")
     config = config.with_defaults(**_DEFAULTS)
     period, ropes = config.count("sliding_window_pattern", 6), config.section("rope_parameters")
     is_local = sliding_layers(config, otherwise=lambda number: (number + 1) % period != 0)
