@@ -46,10 +46,8 @@ def save_checkpoint(folder, family, dtype=torch.float32, **changes):
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | extra | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, weight in randomized(model).named_parameters():
-        if model_type == "gemma4_text" and "k_norm" in name:
-            weight.data /= (
-                len(weight) ** 0.5
-            )  # Nothing else scales its scores, which would be huge.
+        if model_type == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
+            weight.data /= len(weight) ** 0.5
     model.to(dtype).save_pretrained(folder)
     words = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     words += [f"w{number}" for number in range(len(words), config.vocab_size)]

@@ -1,6 +1,6 @@
 """The shapes of published models, as changes to the small configs of `tests.families`.
 
-Each has as many layers as it takes to show every kind that the model has.
+Each has as many layers as it takes to show every kind that the model has, and a small vocabulary.
 """
 
 SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"

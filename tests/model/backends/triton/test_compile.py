@@ -20,7 +20,10 @@ STACK_BYTES = 64  # Sines take 32. A kernel whose tiles don't fit its registers 
 
 @pytest.mark.parametrize(
     ("capability", "models"),
-    [(80, "qwen3.5-35b-a3b gemma4-e2b"), (90, "qwen3.5-35b-a3b gpt-oss-20b gemma4-26b-a4b")],
+    [
+        (80, "qwen3.5-35b-a3b gemma4-e2b ministral3-3b"),
+        (90, "qwen3.5-35b-a3b gpt-oss-20b gemma4-26b-a4b"),
+    ],
 )
 def test_every_kernel_compiles_and_fits_and_no_layer_reads_a_value(tmp_path, capability, models):
     script = "tests.model.backends.triton.compile_ahead"

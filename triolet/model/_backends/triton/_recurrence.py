@@ -92,18 +92,10 @@ def _locate(pool, table, places, mask, BLOCK_STRIDE: tl.constexpr):
 
 @triton.jit
 def _load_inputs(
-    rows,
-    mask,
-    inputs,
-    pool,
-    source,
-    ends,
-    has_source,
-    WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    rows, mask, origins, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_STRIDE: tl.constexpr
 ):
     """Load the convolution's inputs. Negative rows come before the run, and are in its source."""
+    inputs, pool, source, ends, has_source = origins
     is_remembered = mask & (rows < 0) & has_source
     remembered = _locate(pool, source, ends + rows * CHANNELS, is_remembered, BLOCK_STRIDE)
     new = tl.load(inputs + rows * WIDTH, mask & (rows >= 0), other=0.0).to(tl.float32)
@@ -143,6 +135,7 @@ def _convolve(
     is_channel = (dims < KEY_DIM) & (channels < CHANNELS)
     inputs = projected + first_row * WIDTH + channels
     ends = RECENT_START + (TAPS - 1) * CHANNELS + channels  # Where row 0 would be in a state.
+    origins = inputs, pool, source, ends, has_source
 
     for base in range(0, num_rows, ROWS):
         rows = base + tl.arange(0, ROWS)[:, None]
@@ -150,16 +143,7 @@ def _convolve(
         total = tl.full([ROWS, KEYS], 0.0, tl.float32)
         for tap in tl.static_range(TAPS):
             x = _load_inputs(
-                rows + (tap + 1 - TAPS),
-                inside,
-                inputs,
-                pool,
-                source,
-                ends,
-                has_source,
-                WIDTH,
-                CHANNELS,
-                BLOCK_STRIDE,
+                rows + (tap + 1 - TAPS), inside, origins, WIDTH, CHANNELS, BLOCK_STRIDE
             )
             total += x * tl.load(taps + channels * TAPS + tap, is_channel, other=0.0)
         total /= 1 + tl.exp(-total)
@@ -169,18 +153,7 @@ def _convolve(
 
     back = tl.arange(0, RECENT)[:, None] + (1 - TAPS)
     is_recent = (back < 0) & is_channel
-    recent = _load_inputs(
-        num_kept + back,
-        is_recent,
-        inputs,
-        pool,
-        source,
-        ends,
-        has_source,
-        WIDTH,
-        CHANNELS,
-        BLOCK_STRIDE,
-    )
+    recent = _load_inputs(num_kept + back, is_recent, origins, WIDTH, CHANNELS, BLOCK_STRIDE)
     tl.debug_barrier()  # No thread may overwrite the source while another has yet to read it.
     target = tables + tl.load(run + 5) + first_block
     tl.store(
