@@ -33,15 +33,15 @@ def convert_family(
     name: str, folder: Path, source: Path, quantizer: Path, python: str
 ) -> list[Path]:
     """Write the checkpoint into *folder*, and return a file in BF16 and one in Q4_K_M beside it."""
-    is_gemma4 = name.startswith("gemma4")
     changes = quantizable(name) | CHANGES.get(name, {})
-    changes["vocab_size"] = GEMMA_TOKENS if is_gemma4 else SMOLLM_TOKENS
-    if is_gemma4:
-        changes["vocab_size_per_layer_input"] = GEMMA_TOKENS
-    save_family(name, folder, **changes)
-    if is_gemma4:
+    if name.startswith("gemma4"):
+        sizes = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), GEMMA_TOKENS)
+        save_family(name, folder, **changes | sizes, eos_token_id=1, bos_token_id=2)
         save_gemma_tokenizer(source / "models/ggml-vocab-gemma-4.gguf", folder)
+    else:
+        save_family(name, folder, **changes, vocab_size=SMOLLM_TOKENS)
     published = shutil.copytree(folder, folder.with_name("as-published"))
+    keep_tokenizer(name, published)
     if name == "gpt-oss":
         store_experts_in_mxfp4(published, folder)
     if name.startswith("qwen3.5"):
@@ -52,6 +52,22 @@ def convert_family(
     run(python, converter, published, "--outtype", "bf16", "--outfile", floats)
     run(quantizer, "--allow-requantize", floats, quantized, "Q4_K_M")
     return [floats, quantized]
+
+
+def keep_tokenizer(name: str, folder: Path) -> None:
+    """Stop ``transformers`` from giving SmolLM2's tokenizer the family's own pre-tokenizer.
+
+    It goes by the tokenizer's class and the model's type. The converter itself needs neither,
+    except that it knows a byte-level Phi by that class.
+    """
+
+    def edit(path: Path, **changes: str) -> None:
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    if not name.startswith("phi"):
+        edit(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    if relative := {"qwen2": "qwen3", "qwen3.5-moe": "qwen3_5_text"}.get(name):
+        edit(folder / "config.json", model_type=relative)
 
 
 def save_gemma_tokenizer(vocabulary: Path, folder: Path) -> None:

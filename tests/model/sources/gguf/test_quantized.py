@@ -31,7 +31,10 @@ def test_matrices_keep_their_types(tmp_path, name, experts, caplog):
         return experts if "_exps" in tensor else "Q6_K" if "ssm_out" in tensor else "Q8_0"
 
     save_family(name, tmp_path, **quantizable(name))
-    path = write_gguf(tmp_path / "model.gguf", *convert(tmp_path), type_of)
+    metadata, tensors = convert(tmp_path)
+    if name.startswith("gemma4"):  # It doesn't scale its scores, and large ones magnify rounding.
+        tensors |= {key: values / 8 for key, values in tensors.items() if "attn_q_norm" in key}
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors, type_of)
     with loaded(path, backend="cpu", threads=2) as model:
         assert "widened" not in caplog.text
         assert (experts or "Q8_0") in model.description

@@ -73,7 +73,13 @@ def test_some_keep_a_word_that_no_merges_would_make(pre, count):
 
 @pytest.mark.parametrize(
     ("pre", "stated", "count"),
-    [("qwen2", None, 2), ("qwen2", False, 3), ("dbrx", None, 3), ("dbrx", True, 2)],
+    [
+        ("qwen2", None, 2),
+        ("qwen2", False, 3),
+        ("qwen35", None, 2),
+        ("dbrx", None, 3),
+        ("dbrx", True, 2),
+    ],
 )
 def test_an_accent_is_composed_where_the_name_or_the_file_says_so(pre, stated, count):
     assert len(tiny(pre, **{"tokenizer.ggml.normalizer.nfc": stated}).encode("e\u0301")) == count

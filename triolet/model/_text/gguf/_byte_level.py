@@ -64,7 +64,7 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = {
     "dbrx": _GPT4,  # Phi-4 has this one.
     "gpt-4o": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"(?i:{_SUFFIX})?"),)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
+    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),), composes=True),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
     "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)

@@ -8,7 +8,6 @@ The kind ``gemma4`` is the same, but its merges have been worked out and are lis
 
 from __future__ import annotations
 
-import itertools
 import logging
 
 import tokenizers
@@ -91,14 +90,11 @@ def _find_merges(tokens: TokenList, scores: list[float]) -> list[tuple[str, str]
         for text, kind, score in zip(tokens.texts, tokens.kinds, scores, strict=False)
         if kind == normal
     }
-    known, merges = set(score_of), []
-    best_first = sorted(score_of, key=score_of.__getitem__, reverse=True)
-    for _, tied in itertools.groupby(best_first, score_of.__getitem__):
-        pairs = [
-            (left, right)
-            for text in tied
-            for cut in range(1, len(text))
-            if (right := text[cut:]) in known and (left := text[:cut]) in known
-        ]
-        merges += sorted(pairs, key=lambda pair: -len(pair[0]))
+    merges = [
+        (text[:cut], text[cut:])
+        for text in score_of
+        for cut in range(1, len(text))
+        if text[:cut] in score_of and text[cut:] in score_of
+    ]
+    merges.sort(key=lambda pair: (-score_of[pair[0] + pair[1]], -len(pair[0])))
     return merges
