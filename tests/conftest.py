@@ -1,8 +1,14 @@
+import os
+
 import hypothesis
 import pytest
 
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
 from tests.servers import running_server
+from triolet.model._backends._choice import _count_cuda_devices
+
+if not _count_cuda_devices():  # Triton reads this when it is imported, which PyTorch may do.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

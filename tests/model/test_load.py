@@ -1,6 +1,7 @@
 """Choosing a back end, and what a loaded model holds and gives back."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -107,10 +108,15 @@ def test_closing_gives_everything_back_at_once(holdings):
 
 
 def test_a_cancelled_load_gives_everything_back_at_once(holdings):
-    countdown = iter(range(700))
+    calls = itertools.count()
+
+    def check_cancelled():
+        if next(calls) >= 700:
+            raise InterruptedError
+
     *handles, memory = holdings()
-    with pytest.raises(StopIteration) as still_held:
-        load_model(open_checkpoint(REAL_MODEL), Compute(backend="cpu"), lambda: next(countdown))
+    with pytest.raises(InterruptedError) as still_held:
+        load_model(open_checkpoint(REAL_MODEL), Compute(backend="cpu"), check_cancelled)
     assert holdings() == (*handles, pytest.approx(memory, abs=10))
     assert still_held.traceback
 

@@ -237,13 +237,13 @@ async def test_a_burst_of_connections_fits_the_backlog(site):
 
 
 async def test_an_error_in_cleaning_up_after_a_disconnect_is_logged(monkeypatch, caplog):
-    async def fail_when_cancelled(exchange, stream):
+    async def fail_when_cancelled(stream):
         try:
             await trio.sleep_forever()
         finally:
             raise KeyError("in clean-up")
 
-    monkeypatch.setattr(_generation, "next_chunks", fail_when_cancelled)
+    monkeypatch.setattr(triolet.Stream, "receive_ready", fail_when_cancelled)
     async with open_fake_site() as site:
         async with site.connect(completion(ENDLESS)) as client:
             await client.head()
@@ -261,7 +261,7 @@ async def test_a_failure_ends_the_stream_with_an_error_event():
 
 
 async def test_a_bug_is_a_500_that_tells_the_client_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(openai, "usage_json", lambda usage: {}["a secret"])
+    monkeypatch.setattr(openai.replies, "usage_json", lambda usage: {}["a secret"])
     async with open_fake_site() as site:
         response = await site.ask("POST", "/v1/completions", SHORT)
     assert (response.status, b"secret" in response.body) == (500, False)

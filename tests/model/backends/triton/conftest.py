@@ -1,14 +1,10 @@
 import functools
 import inspect
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 
 def pytest_runtest_setup(item):

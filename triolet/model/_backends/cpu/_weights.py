@@ -124,6 +124,7 @@ def _read_rows(source: TensorSource, matrix: _Matrix) -> Iterator[tuple[int, NDA
 
 
 def _padded(rows: NDArray[Any], width: int) -> NDArray[Any]:
+    """Kernels take rows that are in order in memory, which a transposed source's are not."""
     if padding := width - rows.shape[1]:
-        return np.pad(rows, ((0, 0), (0, padding)))
+        rows = np.pad(rows, ((0, 0), (0, padding)))
     return np.ascontiguousarray(rows)
