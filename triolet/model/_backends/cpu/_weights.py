@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from triolet.model._backends.cpu.formats._bfloat16 import FloatInputs
 from triolet.model._backends.cpu.formats._choice import Formats
 from triolet.model._backends.cpu.formats._int8 import Int8Inputs
 from triolet.model._backends.cpu.formats._levels import LevelInputs
-from triolet.model._backends.cpu.formats._panels import STRIP, PackedFormat
+from triolet.model._backends.cpu.formats._panels import STRIP, PackedFormat, Words
 from triolet.model._native import _jit
 from triolet.model._native._tiles import GROUP
 from triolet.model._sources._reading import list_pieces, read_bias, read_weight
@@ -96,18 +96,34 @@ class Weights:
             for name, (kernel, examples) in kernels.items():
                 state.matrices[name][is_its] = _jit.address_of(kernel, *examples)
 
-        def load_matrix(matrix: _Matrix, record: Any) -> None:
-            pack = packers[matrix.packed]
-            for first, rows in _read_rows(source, matrix):
-                check_cancelled()
-                pack(matrix.packed.variant, state.weights, record, first, rows)
-
-        with ThreadPoolExecutor(min(threads, _MOST_LOADERS), "triolet-load") as loaders:
-            list(loaders.map(load_matrix, self._matrices, state.matrices))
+        loaders = ThreadPoolExecutor(min(threads, _MOST_LOADERS), "triolet-load")
+        try:
+            # Through a closure, or through `map`, an exception would keep all the weights alive.
+            jobs = [
+                loaders.submit(_load_matrix, source, packers, state.weights, check_cancelled, *each)
+                for each in zip(self._matrices, state.matrices, strict=True)
+            ]
+            for job in jobs:
+                job.result()
+        finally:
+            loaders.shutdown(cancel_futures=True)
         for linear, first in self.first_products.items():
             if linear.bias:
                 for expert, bias in enumerate(read_bias(source, linear)):
                     state.biases[state.products["bias"][first + expert] :][: len(bias)] = bias
+
+
+def _load_matrix(
+    source: TensorSource,
+    packers: Mapping[PackedFormat, Callable[..., None]],
+    weights: Words,
+    check_cancelled: Callable[[], None],
+    matrix: _Matrix,
+    record: Any,
+) -> None:
+    for first, rows in _read_rows(source, matrix):
+        check_cancelled()
+        packers[matrix.packed](matrix.packed.variant, weights, record, first, rows)
 
 
 def _read_rows(source: TensorSource, matrix: _Matrix) -> Iterator[tuple[int, NDArray[Any]]]:
