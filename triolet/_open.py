@@ -43,6 +43,7 @@ def open_runtime(
     draft_model: str | os.PathLike[str] | None = None,
     embedding_model: str | os.PathLike[str] | None = None,
     rerank_model: str | os.PathLike[str] | None = None,
+    max_image_tokens: int | None = None,
     max_context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     memory_budget: str | int | None = None,

@@ -186,6 +186,12 @@ class RuntimeSettings:
         _model, None, "MODEL", "A sentence-transformers model, for /v1/embeddings."
     )
     rerank_model: str | None = _setting(_model, None, "MODEL", "A cross-encoder, for /v1/rerank.")
+    max_image_tokens: int = _setting(
+        _integer(0),
+        2048,
+        "N",
+        "What one image may become; a larger one is scaled down. 0: no images.",
+    )
     max_context: int | None = _setting(
         _integer(2), None, "N", "Tokens of a prompt and its reply. Default: the model's."
     )

@@ -1,8 +1,9 @@
 """All that the runtime and the model know of each other: plain data, and a few interfaces."""
 
 from triolet._protocol._chores import UNLIMITED, Allowance
-from triolet._protocol._encoders import Encoder, Floats, TextEncoder, TextItem, TextSplitter
+from triolet._protocol._encoders import Encoder, TextEncoder, TextItem, TextSplitter
 from triolet._protocol._grammars import JSON_TYPES, Constraint, Grammar, follow_reference
+from triolet._protocol._images import ImageFile, ImageLayout, Vision
 from triolet._protocol._markup import (
     CALL_ID,
     COUNTER,
@@ -28,7 +29,10 @@ from triolet._protocol._steps import (
     MAX_DRAFT_ROWS,
     BrokenModelError,
     DraftRequest,
+    Embedded,
+    Floats,
     Ids,
+    Media,
     Model,
     Sampling,
     ScoreRequest,
@@ -36,6 +40,7 @@ from triolet._protocol._steps import (
     SpanResult,
     StateBlocks,
     Step,
+    Tile,
     TokenScore,
 )
 
@@ -54,11 +59,15 @@ __all__ = [
     "Chat",
     "Constraint",
     "DraftRequest",
+    "Embedded",
     "Encoder",
     "FillInFormat",
     "Floats",
     "Grammar",
     "Ids",
+    "ImageFile",
+    "ImageLayout",
+    "Media",
     "Message",
     "Model",
     "Opening",
@@ -76,8 +85,10 @@ __all__ = [
     "TextItem",
     "TextSplitter",
     "ThoughtFormat",
+    "Tile",
     "TokenScore",
     "Tokenizer",
+    "Vision",
     "fill",
     "follow_reference",
 ]

@@ -6,17 +6,13 @@ number of tokens. A *pass* takes a batch of items through all of the encoder's l
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeVar
 
 import attrs
 
 from triolet._protocol._chores import Allowance
-from triolet._protocol._steps import Ids
-
-Floats: TypeAlias = "array[float]"
-"""Numbers with type code ``f``."""
+from triolet._protocol._steps import Floats, Ids
 
 Item = TypeVar("Item", bound=Sized, contravariant=True)
 

@@ -29,6 +29,9 @@ one a drafted token costs as much as a real one, and can't pay.
 Ids: TypeAlias = "array[int]"
 """Token or block ids, with type code ``i``. They are compact, and NumPy reads them in place."""
 
+Floats: TypeAlias = "array[float]"
+"""Numbers with type code ``f``."""
+
 TokenScore: TypeAlias = Sequence[tuple[int, float]]
 """A token with its log-probability, followed by the likeliest tokens in its place with theirs."""
 
@@ -103,13 +106,45 @@ class StateBlocks:
     target: Ids
 
 
+@attrs.frozen
+class Tile:
+    """Consecutive positions whose embeddings come from an image. They form a grid, row by row."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@attrs.frozen(eq=False)
+class Embedded:
+    """The embeddings of the positions from `start` to `end`, to use in place of their tokens'."""
+
+    start: int
+    end: int
+    values: Floats = attrs.field(repr=False)  # [positions, hidden]
+
+
+@attrs.frozen(eq=False)
+class Media:
+    """What a span needs to know of the images in its prompt."""
+
+    # All of the prompt's, in order. With three-axis RoPE, each shifts the positions that follow it.
+    tiles: Sequence[Tile]
+    # In order. They cover each position of a tile that the span computes, and perhaps others.
+    embedded: Sequence[Embedded] = ()
+
+
 @attrs.frozen(eq=False)
 class Span:
     """One reply's share of a step: compute ``tokens[start:]``, then draw at its last positions.
 
-    The draw after position ``p`` depends only on ``tokens[: p + 1]``, ``sampling`` and ``mask``.
-    From position ``start`` on, the blocks may hold anything beforehand, NaN included. A span that
-    has no tokens from there on computes nothing.
+    The draw after position ``p`` depends only on ``tokens[: p + 1]``, the images among them,
+    ``sampling`` and ``mask``. From position ``start`` on, the blocks may hold anything beforehand,
+    NaN included. A span that has no tokens from there on computes nothing.
     """
 
     tokens: Ids  # The whole sequence so far.
@@ -123,6 +158,7 @@ class Span:
     drafting: DraftRequest | None = None
     num_drafted: int = 0  # How many of the last tokens are a draft.
     state: StateBlocks | None = None  # Only a model with recurrent layers has one.
+    media: Media | None = None  # Only a prompt with images has any.
 
 
 @attrs.frozen(eq=False)

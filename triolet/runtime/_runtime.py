@@ -73,7 +73,8 @@ class Limits:
     max_context: int  # Tokens of a prompt and its reply, by the model or by the pool.
     max_requests: int  # Running and waiting.
     buffer_bytes: int  # What `Runtime.reserve` and open requests share.
-    # These three are 0 without such a model.
+    # These four are 0 without such a model.
+    max_image_tokens: int = 0  # Of one image.
     max_embedding_tokens: int = 0  # Of one text.
     max_dimensions: int = 0  # Of its vector.
     max_rerank_tokens: int = 0  # Of a query and one document.
