@@ -44,6 +44,7 @@ _SIDE_FILES = (
 # they are for rounding inputs, which we don't do, or they are computed from the config.
 _NOT_NEEDED = re.compile(
     r"model\.(\w+_tower|visual|multi_modal_projector|embed_(vision|audio)|vision_embedder|mtp)\..*"
+    r"|model\.(vision_model|connector)\..*"
     r"|.*((activation|input)_scale(_ub)?|rotary_emb\.inv_freq)"
 )
 

@@ -57,6 +57,8 @@ def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
     match kind := _kind(rope):
         case "default" | "dynamic":  # The second is the first within the model's own context.
             pass
+        case "mrope":  # This old name says that there are three axes, and scales nothing.
+            pass
         case "linear":
             frequencies /= factor
         case "proportional":

@@ -34,6 +34,7 @@ def test_every_family_is_among_those_tested():
     assert others == {
         *("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"),
         *("gemma4_unified", "gemma4_unified_text"),
+        *("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl"),
     }
 
 

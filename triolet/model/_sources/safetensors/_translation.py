@@ -31,9 +31,10 @@ def usual_name(name: str) -> str:
     """Return what a model of text alone calls the tensor.
 
     A model that was saved without its head has no prefix. One that was saved beside a vision
-    tower has ``language_model`` before or after ``model``, by the release that saved it.
+    tower has ``language_model`` before or after ``model``, by the release that saved it, or
+    else ``text_model``.
     """
-    bare = re.sub(r"^(model\.|language_model\.)*", "", name)
+    bare = re.sub(r"^(model\.|language_model\.|text_model\.)*", "", name)
     for pattern, replacement in _SYNONYMS.items():
         bare = re.sub(pattern, replacement, bare)
     return bare if bare.startswith("lm_head.") else f"model.{bare}"

@@ -1,4 +1,4 @@
-"""This family is Qwen2, Qwen2.5 and Qwen3."""
+"""This family is Qwen2 and Qwen2.5, with or without a vision tower, and Qwen3."""
 
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._builders import (
@@ -7,6 +7,7 @@ from triolet.model._spec._builders import (
     decoder,
     experts,
     gated_mlp,
+    read_rope,
     sliding_layers,
 )
 from triolet.model._spec._config import Config
@@ -18,6 +19,13 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+_VL_DEFAULTS = _DEFAULTS | {
+    "num_key_value_heads": 8,
+    "max_window_layers": 80,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "mrope_section": [16, 24, 24],
+}
 
 
 def qwen2(config: Config) -> Architecture:
@@ -25,6 +33,20 @@ def qwen2(config: Config) -> Architecture:
     config = config.with_defaults(**_DEFAULTS)
     mixer = attention(config, slides=_slides(config), qkv_bias=True)
     return decoder(config, mixer=mixer, feed_forward=gated_mlp(config))
+
+
+def qwen2_vl(config: Config) -> Architecture:
+    """The text part of Qwen2-VL and Qwen2.5-VL is Qwen2 with three axes to its RoPE.
+
+    They were published with its keys at the top of the config, and are now saved with a section.
+    """
+    text = config.section("text_config") if config.get("text_config") else config
+    is_tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    text = text.with_values(tie_word_embeddings=is_tied).with_defaults(**_VL_DEFAULTS)
+    mixer = attention(
+        text, slides=_slides(text), rope=lambda number: read_rope(text), qkv_bias=True
+    )
+    return decoder(text, mixer=mixer, feed_forward=gated_mlp(text))
 
 
 def qwen3(config: Config) -> Architecture:
