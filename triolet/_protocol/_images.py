@@ -24,6 +24,7 @@ class ImageFile:
     data: bytes = attrs.field(repr=False)
     width: int  # These two are those of the image once it has been turned upright.
     height: int
+    media_type: str
 
 
 @attrs.frozen
