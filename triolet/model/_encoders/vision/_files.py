@@ -54,7 +54,8 @@ def open_image(image: object, param: str, allowance: Allowance) -> ImageFile:
     reading = _Reading(param, allowance)
     with reading.guard():
         picture, _ = _open(image, reading)
-        return ImageFile(image, *upright_size(picture.size, picture.orientation()))
+        width, height = upright_size(picture.size, picture.orientation())
+        return ImageFile(image, width, height, media_type=f"image/{picture.format}".lower())
 
 
 def decode(file: ImageFile, param: str, allowance: Allowance) -> Image.Image:
@@ -121,7 +122,7 @@ def _make_file(image: Image.Image, reading: _Reading) -> ImageFile:
         shown = as_shown(image, exif_orientation(image.info.get("exif")), reading)
         file = _Sink(reading)
         shown.save(file, "BMP")
-    return ImageFile(file.getvalue(), *shown.size)
+    return ImageFile(file.getvalue(), *shown.size, media_type="image/bmp")
 
 
 class _Sink(io.BytesIO):
