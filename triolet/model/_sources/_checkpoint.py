@@ -135,6 +135,11 @@ def list_some(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + more
 
 
+def drop_expected(unused: Collection[str]) -> list[str]:
+    """Return those of the unused tensors that may be a sign of a mistake."""
+    return [name for name in unused if not _NOT_NEEDED.fullmatch(name)]
+
+
 def _outline(
     folder: Path, config: Mapping[str, Any], max_context: int | None, backend: str
 ) -> Outline:
@@ -216,7 +221,7 @@ def _check_tensors(model: str, architecture: Architecture, source: TensorSource)
     modules = (it.output.parts[0][0].removesuffix("o_proj") for it in sharing)
     spare = tuple(f"{module}{part}_" for module in modules for part in "kv")
     others = {name for name in others if not name.startswith(spare)}
-    if unused := [name for name in others if not _NOT_NEEDED.fullmatch(name)]:
+    if unused := drop_expected(others):
         _logger.warning(
             "%s has tensors that its config.json has no use for, and they are ignored: %s",
             model,

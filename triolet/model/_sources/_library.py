@@ -28,6 +28,12 @@ from triolet.model._spec._rope import served_context
 # A config may name other implementations, which the library would download from the hub and run.
 PLAIN_CODE = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
+# The library has no class for the text part of these alone. We list them, since some other models
+# that see let a whole prompt attend both ways, which no trial on plain tokens would show.
+_ONLY_WITH_A_TOWER = frozenset(
+    {"idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "llava"}
+)
+
 CANNOT_BE_BUILT = "the library can't build it from its config.json"
 HAS_STATE = "it has recurrent or convolutional state, which can't be paged"
 HAS_OWN_ATTENTION = "it doesn't use the library's attention interface"
@@ -77,10 +83,7 @@ def outline_model(folder: Path, values: Mapping[str, Any], context: int | None) 
             folder, trust_remote_code=False, local_files_only=True
         )
         _check_config(config)
-        with torch.device("meta"):  # Its weights have shapes, but take no memory.
-            skeleton = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                copy.deepcopy(config), trust_remote_code=False, **PLAIN_CODE
-            )
+        skeleton = _make_skeleton(copy.deepcopy(config))
         _check_layers(skeleton)
         text = skeleton.config.get_text_config(decoder=True)
         matrices = _inner_matrices(skeleton)
@@ -136,8 +139,19 @@ def _check_config(config: Any) -> None:
     if any(getattr(each, "quantization_config", None) for each in (config, text)):
         raise RefusedModelError("the checkpoint is already quantized")
     # Of a model with an encoder, the library would load the decoder alone, without a word.
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (is_causal or config.model_type in _ONLY_WITH_A_TOWER) or config.is_encoder_decoder:
         raise RefusedModelError("it is not a causal language model", config.model_type)
+
+
+def _make_skeleton(config: Any) -> Any:
+    """Build the model with weights that have shapes, but take no memory."""
+    auto: Any = transformers.AutoModelForCausalLM
+    if config.model_type in _ONLY_WITH_A_TOWER:
+        auto = transformers.AutoModelForImageTextToText
+        config.vision_config.num_hidden_layers = 0  # Steps never run it.
+    with torch.device("meta"):
+        return auto.from_config(config, trust_remote_code=False, **PLAIN_CODE)
 
 
 def _check_layers(skeleton: Any) -> None:

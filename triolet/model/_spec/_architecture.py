@@ -56,6 +56,11 @@ class Architecture:
         """The mixers that keep keys and values, in the order in which a block holds them."""
         return tuple(each for each in self.sublayers_of(Attention) if each.keys_from is None)
 
+    @functools.cached_property
+    def has_axes(self) -> bool:
+        """Whether its RoPE has three axes, so that an image shifts the positions after it."""
+        return any(each.rope.axes for each in self.sublayers_of(Attention))
+
     @property
     def last_remembering(self) -> Sublayer:
         """The last mixer that keeps anything. After it, only positions that are drawn at matter."""

@@ -27,6 +27,9 @@ class ClampedSwish:
 
 Activation: TypeAlias = Literal["silu", "gelu"] | ClampedSwish  # GELU is the tanh approximation.
 
+NUM_AXES = 3
+"""A `Rope` that has axes gives each token a time, a row and a column, which differ in an image."""
+
 
 @attrs.frozen(cache_hash=True)
 class Rope:
@@ -37,6 +40,7 @@ class Rope:
 
     frequencies: tuple[float, ...] = ()  # In radians a position.
     scale: float = 1.0  # The turned dimensions are multiplied by this.
+    axes: tuple[int, ...] = ()  # The axis that each pair goes by. Without any, images are as text.
 
 
 @attrs.frozen

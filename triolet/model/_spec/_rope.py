@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
+from triolet._checks import check_integer
 from triolet._errors import StartupError
 from triolet.model._spec._config import Config
-from triolet.model._spec._layers import QueryGrowth, Rope
+from triolet.model._spec._layers import NUM_AXES, QueryGrowth, Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -86,6 +88,24 @@ def make_rope(config: Config, head_dim: int, may_be_partial: bool) -> Rope:
             raise StartupError(f"the RoPE scaling {kind!r} is not supported; choose another model")
     frequencies /= rope.get("frequency_divisors", 1)  # GGUF keeps Llama 3's scaling in this form.
     return Rope(tuple(frequencies.tolist()), float(rope.get("attention_factor") or scale))
+
+
+def with_axes(rope: Rope, config: Config, *, by_turns: bool) -> Rope:
+    """Share the pairs among the three axes, in the numbers that the config's sections give.
+
+    Each axis has its pairs in one run, or else the axes take them *by_turns*. In that case, time
+    also takes the turns of an axis that has all its pairs.
+    """
+    sections, num_pairs = _gather_parameters(config)["mrope_section"], len(rope.frequencies)
+    sizes = [check_integer("mrope_section", size) for size in sections]
+    if len(sizes) != NUM_AXES or not (by_turns or sum(sizes) == num_pairs):
+        raise ValueError(f"mrope_section {sizes} doesn't share {num_pairs} pairs among three axes")
+    if by_turns:
+        turns = (divmod(pair, NUM_AXES) for pair in range(num_pairs))
+        axes = [axis if turn < sizes[axis] else 0 for turn, axis in turns]
+    else:
+        axes = [axis for axis, size in enumerate(sizes) for _ in range(size)]
+    return attrs.evolve(rope, axes=tuple(axes))
 
 
 def read_query_growth(config: Config) -> QueryGrowth | None:

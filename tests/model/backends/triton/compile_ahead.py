@@ -47,6 +47,8 @@ class ShapesOnly(Weights):
     def __init__(self, model, dtype):
         super().__init__(torch.device("meta"), dtype)
         self.biases = {each: self[each][..., 0] for each in model.linears if each.bias}
+        for rope in (each.rope for each in model.attentions if each.rope.axes):
+            self.axes[rope] = self[rope].int()
 
     def __getitem__(self, weight):
         match weight:

@@ -116,6 +116,7 @@ def test_a_batch_is_padded_with_rows_that_read_nothing():
     assert {name: ids.tolist() for name, ids in batch._asdict().items()} == {
         "tokens": [7, 15, 16, 17, 0],
         "positions": [2, 15, 16, 17, 0],
+        "shifts": [0] * 15,
         "slots": [4 * 16 + 2, 3 * 16 + 15, 8 * 16, 8 * 16 + 1, 9 * 16],
         "tiles": [0, 1, 2, 0] + [1, 2, 15, 1] + [3, 1, 17, 1] + [0] * 8,
         "runs": [0] * 30,

@@ -23,7 +23,7 @@ from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._architecture import Architecture
 
-_NO_STEP = _listing.flatten(Step((), bytearray()))
+_NO_STEP = _listing.empty_step(bytearray())
 
 
 class CpuBackend:
@@ -41,9 +41,10 @@ class CpuBackend:
         threads: int,
         check_cancelled: Callable[[], None],
     ) -> None:
-        layout = Layout(checkpoint.architecture, formats)
+        self._model = checkpoint.architecture
+        layout = Layout(self._model, formats)
         check_dot_products(layout.weights.packed_formats)
-        self.sampler = HostSampler(checkpoint.architecture.vocab_size)
+        self.sampler = HostSampler(self._model.vocab_size)
         self._team = Team(threads)
         self._pool: HostPool | None = None
         state = layout.make_state(self._team)
@@ -75,7 +76,7 @@ class CpuBackend:
 
     def _run(self, first_phase: int, step: Step) -> KernelState:
         assert self._state is not None
-        if not self._take_part(self._state, 0, first_phase, _listing.flatten(step)):
+        if not self._take_part(self._state, 0, first_phase, _listing.flatten(step, self._model)):
             raise ValueError("the step is too large, or names a token or block that is not there")
         return self._state
 

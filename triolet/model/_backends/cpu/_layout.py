@@ -9,14 +9,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
 from triolet.model._backends._pool import mapped_zeros, round_up
 from triolet.model._backends.cpu import _state
 from triolet.model._backends.cpu._phases import SEPARATE_KERNELS, Phases, Record
-from triolet.model._backends.cpu._state import NOTHING, KernelState, Routing
+from triolet.model._backends.cpu._state import NOTHING, KernelState, Routing, make_table
 from triolet.model._backends.cpu._team import Team
 from triolet.model._backends.cpu._weights import Weights
 from triolet.model._backends.cpu.formats._choice import Formats
@@ -96,8 +95,10 @@ class Layout:
         ropes = [(rope.scale, len(rope.frequencies)) for rope in self._ropes]
         num_pairs = max(len(rope.frequencies) for rope in self._ropes)
         frequencies = mapped_zeros(len(self._ropes), num_pairs)
-        for row, rope in zip(frequencies, self._ropes, strict=True):
-            row[: len(rope.frequencies)] = rope.frequencies
+        axes = np.full(frequencies.shape, NOTHING, np.int64)
+        for rope, index in self._ropes.items():
+            frequencies[index, : len(rope.frequencies)] = rope.frequencies
+            axes[index, : len(rope.axes)] = rope.axes
 
         routed = {it for each in self._mixtures for it in (each.routed.gate_up, each.routed.down)}
         plain = [linear for linear in model.linears if linear not in routed]
@@ -117,20 +118,21 @@ class Layout:
             0,
         )
         return KernelState(
-            header=_table(_state.HEADER, [header]),
+            header=make_table(_state.HEADER, [header]),
             board=team.board,
-            phases=_table(_state.PHASE, self._phases),
+            phases=make_table(_state.PHASE, self._phases),
             products=self.weights.products,
             matrices=self.weights.matrices,
             norms=np.array(norms, _state.NORM),
-            attentions=_table(_state.ATTENTION, self._describe_attentions(offsets)),
+            attentions=make_table(_state.ATTENTION, self._describe_attentions(offsets)),
             mlps=np.array([_describe_mlp(mlp) for mlp in self._mlps], _state.MLP),
-            mixtures=_table(_state.MIXTURE, map(self._describe_mixture, self._mixtures)),
+            mixtures=make_table(_state.MIXTURE, map(self._describe_mixture, self._mixtures)),
             ropes=np.array(ropes, _state.ROPE),
             weights=mapped_zeros(self.weights.num_words, dtype=np.int32),
             biases=mapped_zeros(self.weights.num_biases),
             vectors=mapped_zeros(self._vectors_length),
             frequencies=frequencies,
+            axes=axes,
             rows=mapped_zeros(num_rows, dtype=_state.ROW),
             live=mapped_zeros(num_rows, dtype=np.int64),
             runs=mapped_zeros(num_rows, dtype=_state.RUN),
@@ -274,9 +276,3 @@ def _describe_mlp(mlp: GatedMlp | LayerEmbedding) -> tuple[float, ...]:
 def _number(things: Iterable[T]) -> dict[T, int]:
     """Give each distinct thing an index, in order."""
     return {thing: index for index, thing in enumerate(dict.fromkeys(things))}
-
-
-def _table(kind: np.dtype[np.void], records: Iterable[Mapping[str, float]]) -> NDArray[Any]:
-    """Make an array of records. A field that one leaves out is `NOTHING`."""
-    names = kind.names or ()
-    return np.array([tuple(it.get(name, NOTHING) for name in names) for it in records], kind)

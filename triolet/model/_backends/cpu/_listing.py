@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 from triolet._protocol import BLOCK_TOKENS, MAX_DRAFT_ROWS, Ids, Step
+from triolet.model._backends._media import axis_shifts, embedded_rows
 from triolet.model._backends.cpu._state import NOTHING
 from triolet.model._native._jit import inline, kernel
 from triolet.model._native._memory import address, bytes_at
+from triolet.model._spec._architecture import Architecture
 
 _SPAN_NUMBERS = 6
 
 
-def flatten(step: Step) -> tuple[Ids, Ids, Ids, bytearray]:
-    """Return a few numbers for each span, all new tokens, all blocks, and the step's flags."""
-    spans, tokens, blocks = array("i"), array("i"), array("i")
+class FlatStep(NamedTuple):
+    """A step as kernels read it."""
+
+    spans: Ids  # A few numbers for each.
+    tokens: Ids  # Those to compute.
+    blocks: Ids
+    shifts: Ids  # For each row of a span that has `axis_shifts`, its index and those three.
+    embedded: array[int]  # For each run of rows with embeddings, its first, its end and an address.
+    left: bytearray
+
+
+def empty_step(left: bytearray) -> FlatStep:
+    return FlatStep(array("i"), array("i"), array("i"), array("i"), array("q"), left)
+
+
+def flatten(step: Step, model: Architecture) -> FlatStep:
+    """The result has addresses within the step, and so must not outlive it."""
+    spans, tokens, blocks, shifts, embedded, _ = flat = empty_step(step.left)
+    for first, values in embedded_rows(step.spans, model.hidden_size):
+        embedded.extend((first, first + len(values), values.ctypes.data))
     for span in step.spans:
+        if span.media and model.has_axes:
+            for index, own in enumerate(axis_shifts(span).tolist(), len(tokens)):
+                shifts.extend((index, *own))
         tokens += span.tokens[span.start :]
         blocks += span.blocks
         end = len(blocks)
@@ -24,13 +46,13 @@ def flatten(step: Step) -> tuple[Ids, Ids, Ids, bytearray]:
             blocks += (span.state.source if span.start else span.state.target) + span.state.target
         counts = span.num_draws, span.num_drafted, len(span.blocks), len(blocks) - end
         spans.extend((span.start, len(span.tokens), *counts))
-    return spans, tokens, blocks, step.left
+    return flat
 
 
 @kernel
 def list_rows(header: Any, rows: Any, live: Any, max_draws: int, step: Any) -> bool:
     """Read what `flatten` made. Return False if it would take a kernel out of bounds."""
-    spans, tokens, blocks, left = step
+    spans, tokens, blocks, shifts, embedded, left = step
     if len(tokens) > len(rows) or len(spans) != _SPAN_NUMBERS * len(left):
         return False
     for block in blocks:
@@ -52,6 +74,7 @@ def list_rows(header: Any, rows: Any, live: Any, max_draws: int, step: Any) -> b
             row = rows[index]
             row.token, row.position, row.is_last = tokens[index], position, position == end - 1
             row.span, row.first_block, row.state = span, first_block, first_block + num_blocks
+            row.time = row.top = row.left = row.embedding = 0
             row.draw = header.num_draws if position >= end - num_draws else NOTHING
             row.draft = num_drafts if position >= end - num_drafted else NOTHING
             if not 0 <= row.token < header.vocab_size or row.draw == max_draws:
@@ -62,7 +85,19 @@ def list_rows(header: Any, rows: Any, live: Any, max_draws: int, step: Any) -> b
             header.num_live += is_live
             index += 1
         first_block += num_blocks + num_state_blocks
+    _note_images(header, rows, shifts, embedded)
     return num_drafts <= MAX_DRAFT_ROWS or not header.blocks_per_state
+
+
+@inline
+def _note_images(header: Any, rows: Any, shifts: Any, embedded: Any) -> None:
+    for at in range(0, len(shifts), 4):
+        row = rows[shifts[at]]
+        row.time, row.top, row.left = shifts[at + 1], shifts[at + 2], shifts[at + 3]
+    for at in range(0, len(embedded), 3):
+        first, end, start = embedded[at], embedded[at + 1], embedded[at + 2]
+        for index in range(first, end):
+            rows[index].embedding = start + 4 * header.hidden_size * (index - first)
 
 
 @inline

@@ -13,6 +13,7 @@ from triolet.model._backends.cpu.sublayers import _heads
 from triolet.model._backends.cpu.sublayers._elementwise import activate, norm_piece, norm_row
 from triolet.model._native import _vector as v
 from triolet.model._native._jit import kernel, spliced
+from triolet.model._native._memory import floats_at
 from triolet.model._native._vector import LANES
 
 
@@ -50,15 +51,20 @@ def work_on_row(state: KernelState, phase: Any, slot: int) -> None:
 
 @spliced
 def _embed(state: KernelState, row: Any, hidden: Floats, turns: Floats) -> None:
-    """Look up the row's token, and work out the angles of each RoPE at the row's position."""
+    """Take the row's embedding, and work out the angles of each RoPE at the row's position."""
     header = state.header[0]
     embedding = state.products[header.embedding]
     _products.unpack(state, embedding, row.token, hidden)
     for i in range(0, header.hidden_size, LANES):
         v.store(hidden, i, v.load(hidden, i) * v.splat(header.embedding_scale))
+    if row.embedding:
+        copy(floats_at(row.embedding, header.hidden_size), hidden, header.hidden_size)
+    shifts = row.time, row.top, row.left
     for which, rope in enumerate(state.ropes):
         for i in range(rope.num_pairs):
-            angle = np.float32(row.position) * state.frequencies[which, i]
+            axis = state.axes[which, i]
+            position = row.position + (0 if axis == NOTHING else shifts[axis])
+            angle = np.float32(position) * state.frequencies[which, i]
             turns[which, i] = np.cos(angle) * rope.scale
             turns[which, i + rope.num_pairs] = np.sin(angle) * rope.scale
 

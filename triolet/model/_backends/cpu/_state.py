@@ -7,6 +7,7 @@ index in that list is its *slot* in the inputs and outputs of products.
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,12 @@ class Op(enum.IntEnum):
 def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
     fields: list[tuple[str, type]] = [(name, np.int64) for name in integers.split()]
     return np.dtype(fields + [(name, np.float64) for name in floats.split()])
+
+
+def make_table(kind: np.dtype[np.void], records: Iterable[Mapping[str, float]]) -> NDArray[Any]:
+    """Make an array of records. A field that one leaves out is `NOTHING`."""
+    names = kind.names or ()
+    return np.array([tuple(it.get(name, NOTHING) for name in names) for it in records], kind)
 
 
 HEADER = _record(
@@ -124,11 +131,13 @@ MIXTURE = _record(
 
 ROPE = np.dtype([("scale", np.float32), ("num_pairs", np.int32)])
 
-ROW = _record("token position span first_block state is_last draw draft")
+ROW = _record("token position span first_block state is_last draw draft time top left embedding")
 """One token of the step.
 
 ``first_block`` and ``state`` are places in the step's list of blocks. ``draw`` is its row of the
 logits, and ``draft`` its number among the step's drafted tokens. Either may be `NOTHING`.
+``time``, ``top`` and ``left`` are what the axes of a RoPE add to its position. ``embedding`` is the
+address of one that an image gives it, or 0.
 """
 
 RUN = _record("first end slot")
@@ -185,6 +194,7 @@ class KernelState(NamedTuple):
     biases: Floats
     vectors: Floats  # The norms' weights, and the parameters.
     frequencies: Floats  # [ropes, pairs]
+    axes: NDArray[np.int64]  # [ropes, pairs]: each pair's axis, or `NOTHING`.
     # The step.
     rows: NDArray[Any]
     live: NDArray[np.int64]

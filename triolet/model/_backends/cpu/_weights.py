@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from triolet.model._backends._pool import round_up
 from triolet.model._backends.cpu import _products
-from triolet.model._backends.cpu._state import MATRIX, NOTHING, PRODUCT, Inputs, KernelState
+from triolet.model._backends.cpu._state import (
+    MATRIX,
+    NOTHING,
+    PRODUCT,
+    Inputs,
+    KernelState,
+    make_table,
+)
 from triolet.model._backends.cpu.formats._bfloat16 import FloatInputs
 from triolet.model._backends.cpu.formats._choice import Formats
 from triolet.model._backends.cpu.formats._int8 import Int8Inputs
@@ -43,7 +50,7 @@ class Weights:
         self._matrices: list[_Matrix] = []
         self.first_products: dict[Linear, int] = {}
         self.num_words = self.num_biases = 0
-        products, matrices = list[tuple[int, ...]](), list[tuple[int, ...]]()
+        products, matrices = list[tuple[int, ...]](), list[dict[str, int]]()
         for linear, cut in formats.items():
             self.first_products[linear], inputs = len(products), round_up(linear.inputs, GROUP)
             for expert in range(linear.num_experts):
@@ -51,14 +58,21 @@ class Weights:
                 for parts, packed in cut.items():
                     outputs = round_up(parts.outputs, STRIP)
                     lines = inputs // packed.chunk_inputs * packed.chunk_lines
-                    matrices.append((column, outputs, self.num_words, lines, *[NOTHING] * 4))
+                    matrices.append(
+                        {
+                            "column": column,
+                            "outputs": outputs,
+                            "start": self.num_words,
+                            "lines": lines,
+                        }
+                    )
                     self._matrices.append(_Matrix(parts, expert, packed))
                     column += outputs
                     self.num_words += outputs * lines
                 bias = self.num_biases if linear.bias else NOTHING
                 products.append((first, len(matrices), column, inputs, bias))
                 self.num_biases += column * linear.bias
-        self.products, self.matrices = np.array(products, PRODUCT), np.array(matrices, MATRIX)
+        self.products, self.matrices = np.array(products, PRODUCT), make_table(MATRIX, matrices)
         self.packed_formats = tuple(
             dict.fromkeys(it for cut in formats.values() for it in cut.values())
         )

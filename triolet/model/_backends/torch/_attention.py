@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Span
+from triolet.model._backends._media import axis_shifts, embedded_rows
 from triolet.model._backends.torch._softmax import PAGE_TOKENS, RunningSoftmax, quarantine
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._spec._architecture import Architecture
@@ -34,6 +35,12 @@ def to_device(ids: Sequence[int], device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(ids, np.int64)).to(device, non_blocking=True)
 
 
+def place_embeddings(x: Tensor, spans: Iterable[Span]) -> None:
+    """Overwrite the rows of *x* for which the spans bring embeddings."""
+    for first, values in embedded_rows(spans, x.shape[-1]):
+        x[first : first + len(values)] = torch.from_numpy(values)
+
+
 def attend(
     weights: Weights, attention: Attention, x: Tensor, spans: Sequence[Span], kv: Tensor
 ) -> Tensor:
@@ -45,10 +52,12 @@ def attend(
         positions = torch.arange(len(span.tokens), device=x.device)
         blocks = to_device(span.blocks, x.device)[positions // BLOCK_TOKENS]
         new = positions[span.start :]
+        angles = _angles(weights, attention.rope, span, new)
         if attention.keys_from is None:
-            keys_and_values = _keys_and_values(weights, attention, own[:, width:], new)
+            keys_and_values = _keys_and_values(weights, attention, own[:, width:], angles)
             kv[blocks[new], :, new % BLOCK_TOKENS] = keys_and_values
         queries = own[:, : width : 1 + attention.is_gated]
+        queries = _rotate(weights.norm(queries, attention.query_norm), angles, attention.rope)
         results.append(_read(weights, attention, queries, positions, blocks, kv))
     attended = torch.cat(results)
     if attention.is_gated:
@@ -56,9 +65,11 @@ def attend(
     return weights.linear(attended, attention.output)
 
 
-def _keys_and_values(weights: Weights, attention: Attention, heads: Tensor, new: Tensor) -> Tensor:
+def _keys_and_values(
+    weights: Weights, attention: Attention, heads: Tensor, angles: Tensor
+) -> Tensor:
     k, v = heads.chunk(2, dim=1)
-    k = _rotate(weights, weights.norm(k, attention.key_norm), new, attention.rope).to(v.dtype)
+    k = _rotate(weights.norm(k, attention.key_norm), angles, attention.rope).to(v.dtype)
     v = weights.norm(v, attention.value_norm)
     return torch.stack(quarantine(k, v), dim=1)
 
@@ -69,7 +80,6 @@ def _read(
     """Attend from the last of the *positions*, given the block that each position is in."""
     start, window = len(positions) - len(q), attention.window or len(positions)
     new = positions[start:]
-    q = _rotate(weights, weights.norm(q, attention.query_norm), new, attention.rope)
     if growth := attention.query_growth:
         q *= 1 + growth.rate * (new // growth.period).log1p()[:, None, None]
     q = (q * attention.scale).view(len(q), attention.num_kv_heads, -1, attention.head_dim)
@@ -82,8 +92,16 @@ def _read(
     return softmax.attended.flatten(1).to(kv.dtype)
 
 
-def _rotate(weights: Weights, x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
-    angles = positions[:, None, None] * weights[rope]  # [tokens, 1, pairs]
+def _angles(weights: Weights, rope: Rope, span: Span, new: Tensor) -> Tensor:
+    """Return ``[tokens, 1, pairs]``, given the positions that the span computes."""
+    positions = new[:, None]
+    if rope.axes and span.media:
+        shifts = torch.from_numpy(axis_shifts(span)).to(new.device, non_blocking=True)
+        positions = positions + shifts[:, weights.axes[rope]]
+    return (positions * weights[rope])[:, None]
+
+
+def _rotate(x: Tensor, angles: Tensor, rope: Rope) -> Tensor:
     cos, sin, pairs = angles.cos() * rope.scale, angles.sin() * rope.scale, angles.shape[-1]
     a, b, rest = torch.split(x.float(), [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

@@ -126,6 +126,7 @@ class TorchBackend(DeviceBackend):
         ids = [token for span in spans.values() for token in span.tokens[span.start :]]
         tokens = _attention.to_device(ids, self.device)
         x = weights[model.embedding][tokens] * model.embedding_scale
+        _attention.place_embeddings(x, spans.values())
         if extra := model.layer_embeddings:
             return _Rows(spans, x, _feed_forwards.embed_for_layers(weights, extra, tokens, x))
         return _Rows(spans, x, x[:, :0])

@@ -19,7 +19,7 @@ _ALIGNMENT = 8  # PyTorch's grouped products need rows that start at multiples o
 
 
 class Weights:
-    """Has a tensor for each weight, and the frequencies of each RoPE.
+    """Has a tensor for each weight, and the frequencies and axes of each RoPE.
 
     A matrix is ``[outputs, inputs]``, and its bias ``[outputs]``. Those of experts have one more
     axis in front, and their inputs are padded with zeros.
@@ -28,6 +28,7 @@ class Weights:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.biases: dict[Linear, Tensor] = {}
+        self.axes: dict[Rope, Tensor] = {}
         self._tensors: dict[Weight | Rope, Tensor] = {}
 
     def __getitem__(self, weight: Weight | Rope) -> Tensor:
@@ -53,10 +54,13 @@ class Weights:
             self._tensors[rope] = torch.tensor(
                 rope.frequencies, dtype=torch.float32, device=self.device
             )
+            if rope.axes:
+                self.axes[rope] = torch.tensor(rope.axes, dtype=torch.int32, device=self.device)
 
     def clear(self) -> None:
         self._tensors.clear()
         self.biases.clear()
+        self.axes.clear()
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return functional.linear(x, self[linear], self.biases.get(linear))

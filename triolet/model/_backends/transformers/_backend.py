@@ -100,6 +100,6 @@ class TransformersBackend(DeviceBackend):
             places += range(ends[index] - span.num_draws, ends[index])
         attention = PagedAttention(spans, self._memory, check_flags)
         cached_length = spans[0].start if self._survey.reads_cached_length else 0
-        logits = self._model.run(tokens, positions, drawn_rows, attention, cached_length)
+        logits = self._model.run(tokens, positions, drawn_rows, attention, cached_length, spans)
         attention.finish()
         self._logits[places, : self._vocab_size] = logits.to(self._logits)

@@ -11,11 +11,14 @@ from contextvars import ContextVar
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from triolet.model._backends.torch._attention import to_device
+from triolet._protocol import Span
+from triolet.model._backends._media import axis_shifts
+from triolet.model._backends.torch._attention import place_embeddings, to_device
 from triolet.model._backends.transformers._masks import MaskFunction, Sight, recognize
 from triolet.model._backends.transformers._rope import pin_long_rope
 from triolet.model._sources._library import RefusedModelError
@@ -56,6 +59,7 @@ class PluggedModel:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self._cache = _LengthOnlyCache(model.config, context)
+        self._has_axes = any(hasattr(each, "mrope_section") for each in model.modules())
         pin_long_rope(model, context)
         model.set_attn_implementation(_NAME)
 
@@ -67,19 +71,24 @@ class PluggedModel:
         drawn_rows: Sequence[int],
         attend: Attend,
         cached_length: int = 0,
+        spans: Sequence[Span] = (),
     ) -> Tensor:
         """Run a pass, and return the logits of *drawn_rows* alone: ``[draws, vocabulary]``.
 
         Args:
             positions: With None, the model numbers the rows itself.
             cached_length: What the model is told if it asks how many positions its cache holds.
+            spans: Those that the rows come from, for the sake of their images.
         """
         self._cache.length = cached_length
         earlier = _running.set((self, attend))
+        hook = self.module.get_input_embeddings().register_forward_hook(
+            lambda module, inputs, embeddings: place_embeddings(embeddings[0], spans)
+        )
         try:
             output = self.module(
                 input_ids=to_device(tokens, self.device)[None],
-                position_ids=None if positions is None else to_device(positions, self.device)[None],
+                position_ids=None if positions is None else self._position_ids(positions, spans),
                 logits_to_keep=to_device(drawn_rows, self.device),
                 cache=self._cache,
                 use_cache=True,
@@ -90,9 +99,18 @@ class PluggedModel:
                 raise
             raise RefusedModelError("it changes its attention mask, as ALiBi does") from None
         finally:
+            hook.remove()
             _running.reset(earlier)
         logits: Tensor = output.logits[0]
         return logits
+
+    def _position_ids(self, positions: Sequence[int], spans: Sequence[Span]) -> Tensor:
+        """Return ``[1, rows]``, or ``[axes, 1, rows]`` where an image makes the axes differ."""
+        ids = to_device(positions, self.device)[None]
+        if not (self._has_axes and any(span.media for span in spans)):
+            return ids
+        shifts = np.concatenate([axis_shifts(span) for span in spans])
+        return ids + torch.from_numpy(shifts.T[:, None]).to(self.device)
 
     @torch.inference_mode()
     def run_plain(self, tokens: Sequence[int]) -> Tensor:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from triolet._errors import StartupError
 from triolet.model._backends._pool import mapped_zeros
-from triolet.model._sources._checkpoint import list_some
+from triolet.model._sources._checkpoint import drop_expected, list_some
 from triolet.model._sources._library import PLAIN_CODE, calling_library
 
 _logger = logging.getLogger("triolet")
@@ -129,7 +129,7 @@ def _check_report(
             f"the checkpoint has {name} in the shape {list(stored)}, but its config.json implies "
             f"{list(needed)}; use the config.json that belongs to these weights"
         )
-    if unused:
+    if unused := drop_expected(unused):
         _logger.warning(
             "the checkpoint has tensors that its config.json has no use for, and they are "
             "ignored: %s",

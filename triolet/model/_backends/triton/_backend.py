@@ -1,4 +1,7 @@
-"""The forward pass: a small step replays a CUDA graph, and a large one goes layer by layer."""
+"""The forward pass: a small step replays a CUDA graph, and a large one goes layer by layer.
+
+So does a step that brings an image's embeddings, however small it is.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ import torch
 from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Ids, Step
+from triolet.model._backends._media import embedded_rows
 from triolet.model._backends.torch._backend import TorchBackend
 from triolet.model._backends.torch._device_memory import DevicePool
 from triolet.model._backends.triton._attention import make_tiling
@@ -26,6 +30,7 @@ from triolet.model._backends.triton._batch import (
 from triolet.model._backends.triton._decoder import Decoder, Residual
 from triolet.model._backends.triton._device import Graphs, Staging, wait, waiting_on_error
 from triolet.model._backends.triton._sampler import DeviceSampler
+from triolet.model._spec._layers import NUM_AXES
 
 DECODE_ROWS, PREFILL_ROWS = 16, 64  # The rows of a program's products, with and without a graph.
 _SETTLING = "settling"  # The key of that graph. Those of steps go by their sizes.
@@ -68,7 +73,7 @@ class TritonBackend:
         )
         # A graph's batch must fit the buffer, or it would not be where the graph reads it.
         span_blocks = model.max_context // BLOCK_TOKENS + 1 + 2 * self.blocks_per_state
-        others = (len(Batch._fields) + TILE_FIELDS + RUN_FIELDS) * self.max_step_tokens
+        others = (len(Batch._fields) + NUM_AXES + TILE_FIELDS + RUN_FIELDS) * self.max_step_tokens
         self._staging = Staging(self._device, 4 * (self.max_step_draws * span_blocks + others))
         self._decoding = make_tiling(model, DECODE_ROWS, self._sizes.programs)
         self._prefilling = make_tiling(model, PREFILL_ROWS, self._sizes.programs)
@@ -100,8 +105,9 @@ class TritonBackend:
         assert self._decoder is not None
         num_tokens = sum(len(span.tokens) - span.start for span in step.spans)
         size = next((size for size in self._sizes.graphs if size >= num_tokens), None)
+        has_embeddings = any(embedded_rows(step.spans, self._model.hidden_size))
         with waiting_on_error(self._device):
-            if size is not None and use_graphs:
+            if size is not None and use_graphs and not has_embeddings:
                 batch = make_batch(step.spans, _present(step), self._decoding.tokens)
                 pad_batch(batch, size, self._spare_block)
                 self._upload(batch)
@@ -152,7 +158,7 @@ class TritonBackend:
         if not (present := _present(step)):
             return
         batch = upload(present)
-        residual = decoder.embed(batch)
+        residual = decoder.embed(batch, [step.spans[i] for i in present])
         for layer in self._model.layers:
             wait(self._device)  # What has been queued can't be dropped.
             if (staying := _present(step)) != present:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from triolet._protocol import BLOCK_TOKENS, MAX_DRAFT_ROWS, Ids, Span
+from triolet.model._backends._media import axis_shifts
+from triolet.model._spec._layers import NUM_AXES
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ class Batch(NamedTuple, Generic[T]):
     together. A *run* is all the rows of a span that has a state, which a recurrence takes in order.
 
     Attributes:
+        shifts: What each axis of a RoPE adds to each row's position.
         slots: Where a row's keys and values go: its block * BLOCK_TOKENS + its place there.
         tiles: Each one's first row, number of rows, first position, and start in `tables`.
         runs: Each one's first row, number of rows, number of rows that its new state takes in,
@@ -34,6 +37,7 @@ class Batch(NamedTuple, Generic[T]):
 
     tokens: T
     positions: T
+    shifts: T
     slots: T
     tiles: T
     runs: T
@@ -62,6 +66,9 @@ def make_batch(spans: Sequence[Span], present: Collection[int], tile_tokens: int
         positions = range(span.start, end)
         batch.tokens.extend(span.tokens[span.start :])
         batch.positions.extend(positions)
+        if span.media:
+            _pad(batch.shifts, NUM_AXES * first_row)
+            batch.shifts.frombytes(axis_shifts(span).tobytes())
         batch.slots.extend(
             span.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in positions
         )
@@ -70,6 +77,7 @@ def make_batch(spans: Sequence[Span], present: Collection[int], tile_tokens: int
         batch.tables.extend(span.blocks[: -(-end // BLOCK_TOKENS)])
         _add_run(batch, span, first_row, len(positions))
     batch.num_rows.append(len(batch.tokens))
+    _pad(batch.shifts, NUM_AXES * len(batch.tokens))
     _pad(batch.drafts, MAX_DRAFT_ROWS)
     return batch
 
@@ -78,6 +86,7 @@ def pad_batch(batch: Batch[Ids], size: int, spare_block: int) -> None:
     """Make it *size* rows, tiles, runs and draws. New rows write only to the spare block."""
     _pad(batch.tokens, size)
     _pad(batch.positions, size)
+    _pad(batch.shifts, size * NUM_AXES)
     _pad(batch.slots, size, spare_block * BLOCK_TOKENS)
     _pad(batch.tiles, size * TILE_FIELDS)
     _pad(batch.runs, size * RUN_FIELDS)
@@ -117,4 +126,4 @@ def _add_run(batch: Batch[Ids], span: Span, first_row: int, num_rows: int) -> No
 
 def _pad(ids: Ids, size: int, filler: int = 0) -> None:
     assert len(ids) <= size  # Or the later arrays would not be where a graph reads them.
-    ids.extend([filler] * (size - len(ids)))
+    ids.extend(array("i", [filler]) * (size - len(ids)))

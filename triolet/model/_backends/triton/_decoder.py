@@ -6,13 +6,14 @@ waits for the host, and all of it can be recorded as a graph.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
-from triolet._protocol import MAX_DRAFT_ROWS
-from triolet.model._backends.torch._attention import view_blocks
+from triolet._protocol import MAX_DRAFT_ROWS, Span
+from triolet.model._backends.torch._attention import place_embeddings, view_blocks
 from triolet.model._backends.torch._feed_forwards import embed_for_layers
 from triolet.model._backends.torch._recurrence import place_layers
 from triolet.model._backends.torch._weights import Weights
@@ -66,10 +67,12 @@ class Decoder:
             for net in self._places
         }
 
-    def embed(self, batch: Batch[Tensor]) -> Residual:
+    def embed(self, batch: Batch[Tensor], spans: Iterable[Span] = ()) -> Residual:
+        """Given the batch's *spans*, it copies in their embeddings, which no graph can record."""
         x = self._weights[self._model.embedding].index_select(0, batch.tokens)
         if self._model.embedding_scale != 1:
             x *= self._model.embedding_scale
+        place_embeddings(x, spans)
         if extra := self._model.layer_embeddings:
             return Residual(x, Update(), embed_for_layers(self._weights, extra, batch.tokens, x))
         return Residual(x, Update(), x[:, :0])

@@ -12,7 +12,7 @@ from torch import Tensor
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._backends.triton._batch import Batch
-from triolet.model._spec._layers import Activation, Attention, ClampedSwish
+from triolet.model._spec._layers import NUM_AXES, Activation, Attention, ClampedSwish
 from triolet.model._spec._weights import RmsNorm
 
 _GATE_TILE = 1024
@@ -94,8 +94,8 @@ def rotate_and_store(
     heads = triton.next_power_of_2(attention.group_size + has_keys)
     dims = triton.next_power_of_2(attention.head_dim)
     _rotate_and_store[(len(qkv), attention.num_kv_heads)](
-        *(qkv, queries, kv, batch.positions, batch.slots),
-        *(weights[rope] if rope.frequencies else None, rope.scale),
+        *(qkv, queries, kv, batch.positions, batch.shifts, batch.slots),
+        *(weights[rope] if rope.frequencies else None, weights.axes.get(rope), rope.scale),
         *load_norm(weights, attention.query_norm),
         *load_norm(weights, attention.key_norm),
         *load_norm(weights, attention.value_norm),
@@ -104,6 +104,7 @@ def rotate_and_store(
         HAS_KEYS=has_keys,
         QUERY_SPACING=1 + attention.is_gated,
         WIDTH=attention.qkv.outputs,
+        AXES=NUM_AXES,
         PAIRS=len(rope.frequencies),
         KV_HEADS=attention.num_kv_heads,
         GROUP=attention.group_size,
@@ -208,8 +209,10 @@ def _rotate_and_store(
     queries,
     kv,
     positions,
+    shifts,
     slots,
     frequencies,
+    axes,
     rope_scale,
     query_weight,
     query_epsilon,
@@ -222,6 +225,7 @@ def _rotate_and_store(
     HAS_KEYS: tl.constexpr,
     QUERY_SPACING: tl.constexpr,  # In heads. It is 2 where a gate follows each query head.
     WIDTH: tl.constexpr,
+    AXES: tl.constexpr,
     PAIRS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -253,7 +257,10 @@ def _rotate_and_store(
         )
     position = tl.load(positions + row)
     if frequencies is not None:
-        angles = position * tl.load(frequencies + dims % PAIRS)
+        places = position
+        if axes is not None:
+            places = position + tl.load(shifts + row * AXES + tl.load(axes + dims % PAIRS))
+        angles = places * tl.load(frequencies + dims % PAIRS)
         turned = x * tl.cos(angles) + tl.where(dims < PAIRS, -partner, partner) * tl.sin(angles)
         x = tl.where(dims < 2 * PAIRS, turned * rope_scale, x)
     if GROWTH_RATE is not None:

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 from triolet._errors import StartupError
 from triolet._protocol import (
     BLOCK_TOKENS,
+    Embedded,
     Ids,
+    Media,
     Sampling,
     ScoreRequest,
     Span,
     SpanResult,
     StateBlocks,
     Step,
+    Tile,
 )
 from triolet.model._backends._backend import LOGITS_MULTIPLE, cut_to_draft, first_span
 from triolet.model._backends._pool import round_up
@@ -87,19 +90,20 @@ def _compare_steps(
 def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[str, Step]]:
     """Yield two prompts in scattered blocks, then a decode row and a draft that need padding.
 
-    With states, the decode row writes its own to other blocks, and a third step reads both.
+    With states, the decode row writes its own to other blocks, and a third step reads both. If the
+    model's RoPE has axes, the longer prompt has an image.
     """
     model, length, short = reference.architecture, largest_graph + BLOCK_TOKENS, 3
     tokens = array("i", np.random.default_rng(0).integers(model.vocab_size, size=length + 2))
     blocks = array("i", range(_TRIAL_BLOCKS))[::-1]
     state_blocks = array("i", range(_TRIAL_BLOCKS, _count_trial_blocks(reference)))[::-1]
     first, moved, second = (state_blocks[i::_TRIAL_STATES] for i in range(_TRIAL_STATES))
+    media = _trial_image(reference, Tile(2, 3, 5)) if model.has_axes else None
 
     def span(start: int, end: int, first_block: int, num_draws: int, *states: Ids) -> Span:
         state = StateBlocks(states[0], states[-1]) if reference.blocks_per_state else None
-        return Span(
-            tokens[:end], start, blocks[first_block:], 1, num_draws, Sampling(), state=state
-        )
+        plain = Span(tokens[:end], start, blocks[first_block:], 1, num_draws, Sampling())
+        return attrs.evolve(plain, state=state, media=media if end >= length else None)
 
     spans = span(0, length, 1, 2, first), span(0, short, 0, 1, second)
     yield "a prefill", Step(spans, bytearray(2))
@@ -108,6 +112,14 @@ def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[
     if reference.blocks_per_state:
         spans = span(length + 1, length + 2, 1, 1, moved), span(short + 2, short + 4, 0, 2, second)
         yield "a step after a draft", Step(spans, bytearray(2))
+
+
+def _trial_image(reference: TorchBackend, tile: Tile) -> Media:
+    """Its embeddings are those of some tokens, so they have the size that the model expects."""
+    table = reference.weights[reference.architecture.embedding]
+    tokens = np.random.default_rng(1).integers(len(table), size=tile.end - tile.start)
+    values = array("f", table[tokens.tolist()].flatten().tolist())
+    return Media([tile], [Embedded(tile.start, tile.end, values)])
 
 
 def _accept_draft(span: Span) -> Span:

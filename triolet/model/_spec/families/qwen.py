@@ -12,6 +12,7 @@ from triolet.model._spec._builders import (
 )
 from triolet.model._spec._config import Config
 from triolet.model._spec._layers import FeedForward
+from triolet.model._spec._rope import with_axes
 
 _DEFAULTS = {
     "max_position_embeddings": 32_768,
@@ -43,9 +44,8 @@ def qwen2_vl(config: Config) -> Architecture:
     text = config.section("text_config") if config.get("text_config") else config
     is_tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
     text = text.with_values(tie_word_embeddings=is_tied).with_defaults(**_VL_DEFAULTS)
-    mixer = attention(
-        text, slides=_slides(text), rope=lambda number: read_rope(text), qkv_bias=True
-    )
+    rope = with_axes(read_rope(text), text, by_turns=False)
+    mixer = attention(text, slides=_slides(text), rope=lambda number: rope, qkv_bias=True)
     return decoder(text, mixer=mixer, feed_forward=gated_mlp(text))
 
 

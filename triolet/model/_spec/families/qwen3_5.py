@@ -14,11 +14,13 @@ from triolet.model._spec._builders import (
 )
 from triolet.model._spec._config import Config
 from triolet.model._spec._layers import FeedForward
+from triolet.model._spec._rope import with_axes
 
 _DEFAULTS = {
     "max_position_embeddings": 32_768,
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
@@ -62,7 +64,9 @@ def _hybrid(config: Config, feed_forward: ByLayer[FeedForward]) -> Architecture:
     recurrent = delta_net(config, norm_offset=1)
     gated = attention(
         config,
-        rope=lambda number: read_rope(config, may_be_partial=True),
+        rope=lambda number: with_axes(
+            read_rope(config, may_be_partial=True), config, by_turns=True
+        ),
         gated=True,
         head_norms=True,
         qkv_bias=bias,
