@@ -58,13 +58,13 @@ def test_a_bad_setting_is_named(name, value):
 def test_a_bad_way_to_compute_is_refused_with_its_flag_and_value(name, value):
     with pytest.raises(
         triolet.StartupError,
-        match=rf"--{name} \({name}=\): ({value!r} is not|it must be .*, not {value!r}$)",
+        match=rf"--{name} is wrong: ({value!r} is not|it must be .*, not {value!r}$)",
     ):
         RuntimeSettings(**{name: value})
 
 
 def test_a_draft_model_needs_speculation():
-    with pytest.raises(triolet.StartupError, match=r"--draft-model .* --no-speculate"):
+    with pytest.raises(triolet.StartupError, match=r"draft_model= .* no_speculate="):
         triolet.open_runtime("unused", draft_model="unused", no_speculate=True)
 
 

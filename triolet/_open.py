@@ -12,6 +12,7 @@ from typing import Any
 
 import trio
 
+from triolet._blame import blaming_keywords
 from triolet._errors import InvalidRequestError, StartupError
 from triolet._open_encoders import EncoderPlan
 from triolet._protocol import Model
@@ -20,7 +21,7 @@ from triolet._system._cgroups import free_bytes, usable_cores
 from triolet._system._memory import resident_bytes, trim_heap
 from triolet._units import format_size
 from triolet.runtime._budget import _division
-from triolet.runtime._cache.tiers._tiers import Storage, open_storage
+from triolet.runtime._cache.tiers._tiers import Storage, estimate_staging_bytes, open_storage
 from triolet.runtime._encoding._no_decoder import NoDecoder
 from triolet.runtime._engine._worker import ModelThread, ThreadWorker
 from triolet.runtime._input._options import read_sampling
@@ -73,7 +74,15 @@ def open_runtime(
     """
     keywords = dict(locals())
     name = os.fspath(keywords.pop("model"))
-    return open_with_settings(name, RuntimeSettings(**keywords), owns_process=False)
+    with blaming_keywords():
+        return _open_embedded(name, RuntimeSettings(**keywords))
+
+
+@asynccontextmanager
+async def _open_embedded(name: str, settings: RuntimeSettings) -> AsyncIterator[Runtime]:
+    with blaming_keywords():
+        async with open_with_settings(name, settings, owns_process=False) as runtime:
+            yield runtime
 
 
 @asynccontextmanager
@@ -121,7 +130,7 @@ def _load(
     from triolet.model._drafting._model import DraftedModel
     from triolet.model._drafting._states import count_state_blocks
     from triolet.model._identity import identify
-    from triolet.model._load import Compute, estimate_bytes, load_model
+    from triolet.model._load import Compute, estimate_bytes, estimate_pool_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
     from triolet.model._sources._purpose import NotADecoderError
     from triolet.model._text._loading import load_text
@@ -156,9 +165,12 @@ def _load(
     to_load = estimate_bytes(checkpoint, compute) + (draft.estimate_bytes() if draft else 0)
     to_load += plan.estimate_bytes()
     held = max(0, resident_bytes() - baseline)
-    budget = _settle_budget(
-        settings.memory_budget, _division.least_budget(held + to_load, max_context), held
-    )
+    needed = _division.least_budget(held + to_load, max_context)
+    num_tokens = min(max_context, _division.USEFUL_TOKENS)
+    pool_bytes = estimate_pool_bytes(checkpoint, compute, num_tokens)
+    pool_bytes += draft.estimate_pool_bytes(num_tokens) if draft else 0
+    enough = _division.enough_budget(needed + estimate_staging_bytes(settings), pool_bytes)
+    budget = _settle_budget(settings.memory_budget, needed, enough, held)
 
     loaded.callback(trim_heap)
     model = loaded.enter_context(closing(load_model(checkpoint, compute, check_cancelled)))
@@ -230,7 +242,7 @@ def _load_encoders_alone(
     trim_heap()
     held = max(0, resident_bytes() - baseline)
     needed = _division.least_budget(held + plan.estimate_bytes(), max_context)
-    budget = _settle_budget(settings.memory_budget, needed, held)
+    budget = _settle_budget(settings.memory_budget, needed, _division.enough_budget(needed), held)
     loaded.callback(trim_heap)
     encoders = plan.load(thread, loaded, check_cancelled)
     trim_heap()
@@ -257,7 +269,8 @@ def _load_encoders_alone(
     )
 
 
-def _settle_budget(asked: int | None, needed: int, held: int) -> int:
+def _settle_budget(asked: int | None, needed: int, enough: int, held: int) -> int:
+    """*needed* is the least that may do, and *enough* is what to advise."""
     possible = held + free_bytes()
     if asked is None:
         if possible < needed:
@@ -267,7 +280,7 @@ def _settle_budget(asked: int | None, needed: int, held: int) -> int:
             )
         return needed + (possible - needed) // 2
     if asked < needed:
-        raise _division.too_small(asked, needed)
+        raise _division.too_small(asked, enough)
     if asked > possible:
         logger.warning(
             "the memory budget of %s is more than the %s that is free",

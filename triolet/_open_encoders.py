@@ -57,7 +57,7 @@ class EncoderPlan:
             if getattr(settings, setting) not in harmless:
                 raise StartupError(
                     f"{name} is the {purpose} model, and runs on the CPU in float32; leave out "
-                    f"{flag(setting)} ({setting}=), which needs a language model as MODEL"
+                    f"{flag(setting)}, which needs a language model as MODEL"
                 )
         own = _open(name, purpose, settings, settings.revision)
         return cls([own, *cls.beside_model(settings).checkpoints], settings, purpose)

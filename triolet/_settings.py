@@ -18,6 +18,8 @@ from triolet._units import parse_seconds, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+_OTHER_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "warn": "warning"}
+
 S = TypeVar("S", bound=attrs.AttrsInstance)
 
 
@@ -29,17 +31,29 @@ def variable(name: str) -> str:
     return "TRIOLET_" + name.upper()
 
 
+def is_given(value: object) -> bool:
+    """Whether this is a value from a command line, and not that of a flag that was left out."""
+    return value not in (None, ())
+
+
+def read_variable(name: str) -> str | None:
+    """An empty variable is unset, except that a key that went missing must not open the server."""
+    value = os.environ.get(variable(name))
+    return value if value or name == "api_key" else None
+
+
 def from_environment(kind: type[S], given: Mapping[str, Any] | None = None) -> S:
     """Take each setting from *given*, or else from its variable, or else its default."""
     values = {}
     for name in attrs.fields_dict(kind):
         value = (given or {}).get(name)
-        if value in (None, ()):
-            value = os.environ.get(variable(name))
-            if value == "" and name != "api_key":  # A secret that went missing must not open up.
-                value = None
-        values[name] = value
+        values[name] = value if is_given(value) else read_variable(name)
     return kind(**values)
+
+
+def choose_model(given: str | None = None) -> str:
+    """Return the model that a command was given, or else its variable's, or else the default."""
+    return (read_variable("model") or DEFAULT_MODEL) if given is None else given
 
 
 def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning: str) -> Any:
@@ -48,7 +62,7 @@ def _setting(parse: Callable[[Any], Any], default: object, metavar: str, meaning
         try:
             return None if value is None else parse(value)
         except (ValueError, TypeError) as error:
-            raise StartupError(f"{flag(field.name)} ({field.name}=): {error}") from None
+            raise StartupError(f"{flag(field.name)} is wrong: {error}") from None
 
     return attrs.field(
         default=None,
@@ -69,7 +83,7 @@ def _integer(low: int, high: float = math.inf) -> Callable[[object], int]:
 def _choice(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         name = str(value).strip().lower().removeprefix("torch.")
-        name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
+        name = _OTHER_NAMES.get(name, name)
         if name not in choices:
             raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
         return name
@@ -234,8 +248,8 @@ class RuntimeSettings:
     def __attrs_post_init__(self) -> None:
         if self.draft_model and self.no_speculate:
             raise StartupError(
-                "--draft-model (draft_model=) is for speculation, which --no-speculate "
-                "(no_speculate=) turns off; leave out one of them"
+                "--draft-model is for speculation, which --no-speculate turns off; leave out one "
+                "of them"
             )
 
 
@@ -261,3 +275,23 @@ class ServerSettings:
     drain_timeout: float = _setting(
         parse_seconds, "25s", "TIME", "How long replies may go on after SIGTERM."
     )
+
+
+@attrs.frozen(kw_only=True)
+class LogSettings:
+    """Says what a process that is Triolet's own logs, and in which form."""
+
+    log_level: str = _setting(
+        _choice("debug", "info", "warning", "error", "critical"),
+        "info",
+        "NAME",
+        "debug, info, warning, error or critical.",
+    )
+    log_format: str = _setting(_choice("text", "json"), "text", "NAME", "text or json.")
+
+
+FIELDS = {
+    field.name: field
+    for kind in (RuntimeSettings, AccessSettings, ServerSettings, LogSettings)
+    for field in attrs.fields(kind)
+}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-import os
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
 from triolet import _settings
+from triolet._blame import blaming_variables, warn_of_unknown_variables
 from triolet._errors import StartupError
 from triolet._open import open_with_settings
-from triolet._system import _process
+from triolet._system import _log, _process
 from triolet.http._server._gate import Gate
 
 __all__ = ["app"]
@@ -48,14 +48,8 @@ async def app(scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
 async def _keep_runtime(settled: trio.Event) -> None:
     """Hypercorn would swallow an error from here, so it is logged, and the gate stays shut."""
     try:
-        model = os.environ.get("TRIOLET_MODEL") or _settings.DEFAULT_MODEL
-        settings = _settings.from_environment(_settings.RuntimeSettings)
-        access = _settings.from_environment(_settings.AccessSettings)
-        async with open_with_settings(model, settings, owns_process=True) as runtime:
-            with _gate.open(runtime, access):
-                _process.settle_heap()
-                settled.set()
-                await trio.sleep_forever()
+        with blaming_variables():
+            await _run_runtime(settled)
     except StartupError as error:
         _logger.error("%s", error)
         _gate.excuse = "the model could not be loaded; the server's log says why"
@@ -63,3 +57,16 @@ async def _keep_runtime(settled: trio.Event) -> None:
         _logger.exception("the runtime has died")
         _gate.excuse = "the runtime has died; the server's log says why"
     settled.set()
+
+
+async def _run_runtime(settled: trio.Event) -> None:
+    log = _settings.from_environment(_settings.LogSettings)
+    _log.open_guest_log(log.log_level, log.log_format)
+    warn_of_unknown_variables()
+    settings = _settings.from_environment(_settings.RuntimeSettings)
+    access = _settings.from_environment(_settings.AccessSettings)
+    async with open_with_settings(_settings.choose_model(), settings, owns_process=True) as runtime:
+        with _gate.open(runtime, access):
+            _process.settle_heap()
+            settled.set()
+            await trio.sleep_forever()

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from click.testing import CliRunner
@@ -14,7 +15,7 @@ from triolet._cli import main
 
 @pytest.fixture
 def hub(tiny_checkpoint, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("triolet._cli._pull.prepare_process", lambda: None)
+    monkeypatch.setattr("triolet._cli._pull.running_command", nullcontext)
     # The commands set the level of the log, which this puts back afterwards.
     with (
         caplog.at_level("WARNING", "triolet"),
@@ -83,3 +84,17 @@ def test_a_folder_is_neither_pulled_nor_deleted(hub, tiny_checkpoint, tmp_path):
     assert "on this machine already" in run("pull", str(folder), status=1)
     assert "has no" in run("rm", str(folder), status=1)
     assert (folder / "config.json").exists()
+
+
+def test_with_no_terminal_a_download_is_logged_and_a_cached_file_is_not(hub, caplog, monkeypatch):
+    monkeypatch.setattr("triolet.model._sources._downloads.REPORT_SECONDS", 0)
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 4 * 2**20)
+    with caplog.at_level("INFO", "triolet"):
+        run("pull", "test/model")
+        start, progress, *_, end = (each for each in caplog.messages if "safetensors" in each)
+        assert start == "downloading model.safetensors of test/model: 6 MiB"
+        assert progress == "downloading model.safetensors of test/model: 4 MiB of 6 MiB"
+        assert re.fullmatch(r"downloaded model.safetensors of test/model in \d+ s", end)
+        caplog.clear()
+        run("pull", "test/model")
+        assert "download" not in caplog.text

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import trio
 
@@ -46,7 +47,7 @@ def test_a_port_in_use_is_found_before_the_model_is():
 
 
 def test_what_cannot_start_says_why_in_one_line(tmp_path):
-    assert "raise --memory-budget" in fails_to_start(REAL_MODEL, "--port=0", "--memory-budget=300M")
+    assert "use --memory-budget" in fails_to_start(REAL_MODEL, "--port=0", "--memory-budget=300M")
     assert "not a size" in fails_to_start("--memory-budget", "lots")
     (make_tiny_checkpoint(tmp_path) / "tokenizer.json").unlink()
     assert "tokenizer.json" in fails_to_start(tmp_path, "--port=0")
@@ -60,10 +61,10 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog):
             return "0.0.0.0", 8000
 
     monkeypatch.setattr(_serve, "listen", lambda host, port: Unbound())
-    monkeypatch.setattr(_serve, "prepare_process", lambda: None)
+    monkeypatch.setattr(_serve, "running_command", nullcontext)
     monkeypatch.setattr(trio, "run", lambda *args: None)
     for key in ("sesame", None):
-        _serve.serve.callback("unused", api_key=key)
+        _serve.serve.callback(model="unused", api_key=key)
         assert ("without --api-key" in caplog.text) == (key is None)
 
 
@@ -133,4 +134,4 @@ async def test_under_plain_hypercorn_it_serves_and_a_dead_engine_fails_health(
 def test_under_plain_hypercorn_a_bad_setting_stops_the_start(monkeypatch):
     monkeypatch.setenv("TRIOLET_CACHE_TTL", "soon")
     result = subprocess.run(hypercorn("triolet.asgi:app"), capture_output=True, timeout=120)
-    assert b"'soon' is not a time" in result.stderr
+    assert b"TRIOLET_CACHE_TTL is wrong: 'soon' is not a time" in result.stderr

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from triolet._errors import TrioletError
+from triolet._system import _log
 
 _NAMES = "bench", "chat", "list", "pull", "rm", "serve"
 
@@ -27,6 +28,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TrioletError as error:
+            if _log.is_json():
+                _log.logger.critical("%s", error)
+                ctx.exit(1)
             raise click.ClickException(str(error)) from None
 
 

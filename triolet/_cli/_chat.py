@@ -16,11 +16,10 @@ import attrs
 import click
 import trio
 
-from triolet._cli._flags import model_and_flags
+from triolet._cli._flags import flags_of, running_command
 from triolet._errors import RequestTooLargeError, TrioletError
 from triolet._open import open_with_settings
-from triolet._settings import RuntimeSettings, from_environment
-from triolet._system._process import prepare_process
+from triolet._settings import DEFAULT_MODEL, RuntimeSettings, from_environment
 from triolet.runtime._input._options import Options
 from triolet.runtime._request._stream import Stream
 from triolet.runtime._runtime import Runtime
@@ -37,13 +36,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newl
 @click.option("--repetition-penalty", type=float, help="Above 1, discourages repeating.")
 @click.option("--max-tokens", type=int, help="The length of a reply, at most.")
 @click.option("--seed", type=int, help="Makes replies repeatable.")
-@model_and_flags(RuntimeSettings)
+@click.argument("model", default=DEFAULT_MODEL, envvar="TRIOLET_MODEL")
+@flags_of(RuntimeSettings)
 def chat(model: str, system: str | None, **flags: Any) -> None:
     """Chat with MODEL, a hub name, a folder or a GGUF file, in the terminal.
 
     Ctrl-C stops a reply and Ctrl-D leaves. From a pipe, each line is a message.
     """
-    prepare_process()
+    click.get_current_context().with_resource(running_command(flags, "%(message)s"))
     names = attrs.fields_dict(RuntimeSettings)
     options: Any = {name: value for name, value in flags.items() if name not in names}
     settings = from_environment(RuntimeSettings, flags)
@@ -56,8 +56,6 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
         with suppress(ImportError):
             importlib.import_module("readline")  # Gives input() line editing and history.
     logging.getLogger("triolet.requests").setLevel(logging.WARNING)
-    for handler in logging.getLogger("triolet").handlers:
-        handler.setFormatter(logging.Formatter("%(message)s"))
     _note(f"Loading {model} ...")
     trio.run(_chat, model, settings, system, options)
 

@@ -1,20 +1,24 @@
-"""Makes command-line flags from the settings."""
+"""Makes command-line flags from the settings, and starts a command that has been given them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import attrs
 import click
 
 from triolet import _settings
+from triolet._blame import blaming_flags, warn_of_unknown_variables
+from triolet._system._log import TEXT_LAYOUT, open_log
+from triolet._system._process import prepare_process
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def model_and_flags(*kinds: type[attrs.AttrsInstance]) -> Callable[[Command], Command]:
-    """Add the model argument, and a flag for each of these classes' settings."""
+def flags_of(*kinds: type[attrs.AttrsInstance]) -> Callable[[Command], Command]:
+    """Add a flag for each of these classes' settings."""
 
     def decorate(command: Command) -> Command:
         for field in reversed([field for kind in kinds for field in attrs.fields(kind)]):
@@ -27,7 +31,17 @@ def model_and_flags(*kinds: type[attrs.AttrsInstance]) -> Callable[[Command], Co
                 metavar=field.metadata["metavar"],
                 help=f"{meaning} Default: {default}." if default else meaning,
             )(command)
-        model = click.argument("model", default=_settings.DEFAULT_MODEL, envvar="TRIOLET_MODEL")
-        return model(command)
+        return command
 
     return decorate
+
+
+@contextmanager
+def running_command(flags: Mapping[str, Any], layout: str = TEXT_LAYOUT) -> Iterator[None]:
+    """Set up the process and its log, and have errors name each setting as it was given."""
+    with blaming_flags(flags):
+        prepare_process()
+        log = _settings.from_environment(_settings.LogSettings, flags)
+        open_log(log.log_level, log.log_format, layout)
+        warn_of_unknown_variables()
+        yield

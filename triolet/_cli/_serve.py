@@ -13,11 +13,18 @@ from typing import Any
 import click
 import trio
 
-from triolet._cli._flags import model_and_flags
+from triolet._cli._flags import flags_of, running_command
 from triolet._nurseries import unwrap_lone_exception
 from triolet._open import open_with_settings
-from triolet._settings import AccessSettings, RuntimeSettings, ServerSettings, from_environment
-from triolet._system._process import prepare_process, settle_heap
+from triolet._settings import (
+    AccessSettings,
+    LogSettings,
+    RuntimeSettings,
+    ServerSettings,
+    choose_model,
+    from_environment,
+)
+from triolet._system._process import settle_heap
 from triolet.http._server._gate import Gate
 from triolet.http._server._listener import Listener, listen
 from triolet.runtime._runtime import Runtime
@@ -29,25 +36,23 @@ FAREWELL_SECONDS = 1  # For the last events to reach the sockets.
 
 
 @click.command()
-@model_and_flags(ServerSettings, AccessSettings, RuntimeSettings)
-def serve(model: str, **flags: Any) -> None:
+@click.argument("model", required=False)
+@flags_of(ServerSettings, AccessSettings, RuntimeSettings, LogSettings)
+def serve(**flags: Any) -> None:
     """Serve MODEL, a hub name, a folder or a GGUF file, to OpenAI clients and browsers.
 
     Each flag is also a variable: --memory-budget is TRIOLET_MEMORY_BUDGET.
     """
-    prepare_process()
-    settings = from_environment(RuntimeSettings, flags)
-    server, access = (
-        from_environment(ServerSettings, flags),
-        from_environment(AccessSettings, flags),
-    )
-    with listen(server.host, server.port) as sock:
-        address = ipaddress.ip_address(sock.getsockname()[0])
-        if access.api_key is None and not address.is_loopback:
-            logger.warning(
-                "listening on %s without --api-key: anyone who can reach it can generate", address
-            )
-        trio.run(_serve, sock, model, settings, server, access)
+    with running_command(flags):
+        settings = from_environment(RuntimeSettings, flags)
+        server = from_environment(ServerSettings, flags)
+        access = from_environment(AccessSettings, flags)
+        with listen(server.host, server.port) as sock:
+            address = ipaddress.ip_address(sock.getsockname()[0])
+            if access.api_key is None and not address.is_loopback:
+                message = "listening on %s without --api-key: anyone who can reach it can generate"
+                logger.warning(message, address)
+            trio.run(_serve, sock, choose_model(flags["model"]), settings, server, access)
 
 
 async def _serve(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import logging
 import os
 import resource
 import sys
@@ -13,13 +12,7 @@ from contextlib import suppress
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
-def prepare_process(log_level: int = logging.INFO) -> None:
-    logger = logging.getLogger("triolet")
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-    logger.setLevel(log_level)
+def prepare_process() -> None:
     # Neither has work for a pool of threads here, which would cost memory and start-up time.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

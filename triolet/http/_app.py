@@ -10,6 +10,7 @@ from quart_trio.wrappers import TrioResponse
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from triolet import Runtime, TrioletError
+from triolet._blame import blaming_keywords
 from triolet._settings import AccessSettings
 from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
@@ -23,7 +24,7 @@ from triolet.http._routes import (
     _tokens,
 )
 from triolet.http._routes._access import guard
-from triolet.http._server._exchange import Exchange, current_exchange, json_response
+from triolet.http._server._exchange import Exchange, current_exchange, error_response
 
 
 def create_app(
@@ -37,7 +38,8 @@ def create_app(
 
     The keywords are the flags of ``triolet serve``.
     """
-    access = AccessSettings(api_key=api_key, cors_origin=cors_origin, response_ttl=response_ttl)  # type: ignore[arg-type]
+    with blaming_keywords():
+        access = AccessSettings(api_key=api_key, cors_origin=cors_origin, response_ttl=response_ttl)  # type: ignore[arg-type]
     app = QuartTrio("triolet.http", static_folder=None)
     app.asgi_http_class = Exchange
     guard(app, access)
@@ -65,5 +67,6 @@ def _add_error_handler(app: QuartTrio, runtime: Runtime) -> None:
             runtime.record_rejection(error, request_id=current_exchange().request_id)
         # Its frames hold the body, and Quart leaves the error to the garbage collector.
         error.__traceback__ = error.__context__ = None
-        body = error_body(problem, request)
-        return json_response(body, problem.status, problem.headers | headers)
+        response = error_response(problem, error_body(problem, request))
+        response.headers.update(headers)
+        return response

@@ -15,6 +15,7 @@ from triolet.model._backends._backend import Backend, Pool, cut_to_draft
 from triolet.model._backends._choice import PROVIDERS, choose
 from triolet.model._backends._provider import Compute as Compute
 from triolet.model._sources._checkpoint import Checkpoint, Outline
+from triolet.model._spec._layers import DeltaNet
 
 
 class LoadedModel:
@@ -80,6 +81,25 @@ def estimate_bytes(checkpoint: Checkpoint, asked: Compute) -> int:
     """Return how far `load_model` will raise the process's resident memory, at its peak."""
     compute = choose(asked, has_family=checkpoint.has_family)
     return PROVIDERS[compute.backend].estimate_bytes(checkpoint, compute)
+
+
+def estimate_pool_bytes(
+    checkpoint: Checkpoint, asked: Compute, num_tokens: int, num_states: int = 1
+) -> int:
+    """Return about how much of the host's memory a pool for these tokens and states will take."""
+    compute = choose(asked, has_family=checkpoint.has_family)
+    if compute.device != "cpu":
+        return 0
+    if not checkpoint.has_family:  # Its layers are known only once it is loaded.
+        return estimate_bytes(checkpoint, asked) // 8
+    model = checkpoint.architecture
+    token_values = sum(2 * each.num_kv_heads * each.head_dim for each in model.attentions)
+    state_values = sum(
+        each.num_heads * each.key_dim * each.value_dim + each.num_taps * each.num_channels
+        for each in model.sublayers_of(DeltaNet)
+    )
+    value_bytes = 4 if compute.dtype == "float32" else 2
+    return num_tokens * token_values * value_bytes + num_states * state_values * 4
 
 
 def load_model(

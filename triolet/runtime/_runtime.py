@@ -14,7 +14,7 @@ import attrs
 import prometheus_client
 import trio
 
-from triolet import _request_ids
+from triolet import _request_log
 from triolet._checks import check_timeout
 from triolet._errors import (
     DeadlineError,
@@ -178,7 +178,7 @@ class Runtime:
                 cancels the code inside the ``async with``, which then raises the cause.
         """
         values = given(options)
-        request_id = _request_ids.request_id(values.pop("request_id", None))
+        request_id = _request_log.request_id(values.pop("request_id", None))
         with self._ledger.open(request_id) as entry:
             stream_options = take_stream_options(values, request_id, self._settings)
             request = Request(
@@ -362,7 +362,7 @@ class Runtime:
 
         With `trio.Cancelled`, it is one whose client left before then.
         """
-        with self._ledger.open(_request_ids.request_id(request_id)) as entry:
+        with self._ledger.open(_request_log.request_id(request_id)) as entry:
             entry.close(error)
 
     @asynccontextmanager
@@ -406,7 +406,7 @@ class Runtime:
     async def _encode(
         self, read: Callable[[], Texts], timeout: float | None, request_id: str | None
     ) -> tuple[list[Floats], Usage]:
-        with self._ledger.open(_request_ids.request_id(request_id)) as entry:
+        with self._ledger.open(_request_log.request_id(request_id)) as entry:
             timeout = check_timeout("timeout", math.inf if timeout is None else timeout)
             timeout = min(timeout, self._settings.request_timeout)
             texts = read()

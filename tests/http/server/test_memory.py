@@ -62,10 +62,10 @@ async def test_requests_that_fill_the_buffers_leave_room_for_health_checks():
             assert (await client.read()).status == 200
 
 
-def least_budget_mib(model):
+def advised_budget_mib(model):
     command = [sys.executable, "-m", "triolet", "serve", model, "--port=0", "--memory-budget=1M"]
     complaint = subprocess.run(command, capture_output=True, text=True).stderr
-    return int(re.search(r"needs at least (\d+) MiB", complaint)[1])
+    return int(re.search(r"use --memory-budget (\d+)MiB", complaint)[1])
 
 
 def memory_mib(server, field):
@@ -93,7 +93,7 @@ def wide_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tight_budget(wide_checkpoint):
-    return least_budget_mib(wide_checkpoint) + 128
+    return advised_budget_mib(wide_checkpoint)
 
 
 def test_the_peak_stays_under_the_budget_and_clearing_the_cache_gives_it_back(

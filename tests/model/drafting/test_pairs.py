@@ -168,7 +168,7 @@ async def test_another_vocabulary_is_refused(checkpoint, tmp_path):
 
 
 async def test_an_error_says_that_it_is_about_the_draft_model(checkpoint, tmp_path):
-    assert (await refusal(checkpoint, draft_model=tmp_path)).startswith("--draft-model")
+    assert (await refusal(checkpoint, draft_model=tmp_path)).startswith("draft_model=")
 
 
 async def test_a_gpu_is_refused(checkpoint, monkeypatch):

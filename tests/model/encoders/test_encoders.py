@@ -176,9 +176,9 @@ def test_what_is_not_supported_is_refused_with_its_cause(embedder, file, changes
 
 async def test_settings_that_do_not_suit_are_refused(embedder, tiny_checkpoint):
     for model, settings, cause in [
-        (embedder, {"quantize": "int8"}, "leave out --quantize"),
-        (embedder, {"embedding_model": embedder}, "leave out --embedding-model"),
-        (embedder, {"rerank_model": embedder}, "it is a model for --embedding-model"),
+        (embedder, {"quantize": "int8"}, "leave out quantize="),
+        (embedder, {"embedding_model": embedder}, "leave out embedding_model="),
+        (embedder, {"rerank_model": embedder}, "it is a model for embedding_model="),
         (embedder, {"rerank_model": tiny_checkpoint}, "no head that scores"),
         (embedder, {"memory_budget": "32MiB"}, "is too small"),
         (tiny_checkpoint, {"draft_model": embedder}, "can't generate text"),

@@ -141,11 +141,11 @@ async def test_a_suffix_asks_for_the_middle(granite, smollm3):
             await runtime.generate("def", suffix="x")
 
 
-def test_start_up_names_the_format_and_warns_of_the_fall_back(granite, caplog):
+def test_start_up_names_the_format_or_the_fall_back(granite, caplog):
     caplog.set_level(logging.INFO, "triolet")
     granite.log_format()
     load(GRANITE, 49155, SOURCES["nothing of tools"]).log_format()
     own, fall_back = (each for each in caplog.records if each.name == "triolet")
-    assert (own.levelname, fall_back.levelname) == ("INFO", "WARNING")
+    assert (own.levelname, fall_back.levelname) == ("INFO", "INFO")
     assert "own format: <|tool_call|>[" in own.message
     assert "fall-back" in fall_back.message

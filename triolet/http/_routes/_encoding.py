@@ -69,6 +69,6 @@ async def _answer(
             response = await compute()
     except Exception as error:
         problem = Problem.of(error)
-        await exchange.end(_json.dump(problem.to_json()), problem.status, problem.headers)
+        await exchange.refuse(problem, problem.to_json())
         return
     await exchange.end(await exchange.write_most(_json.pieces(response)))

@@ -97,8 +97,7 @@ async def answer(
     except Exception as error:
         if not exchange.started:
             problem = Problem.of(error)
-            body = _json.dump(writer.error_body(problem))
-            await exchange.end(body, problem.status, problem.headers)
+            await exchange.refuse(problem, writer.error_body(problem))
             return
         if not request.streamed or (isinstance(error, StalledError) and exchange.cuts_stalls):
             raise

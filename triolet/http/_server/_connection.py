@@ -31,7 +31,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import AppWrapper, ConnectionState
 
 from triolet import OverloadedError, StalledError
-from triolet.http import _json
+from triolet.http import _json, _log
 from triolet.http._problems import Problem
 from triolet.http._server._exchange import CUTS_STALLS
 
@@ -263,7 +263,8 @@ def no_room(error: OverloadedError) -> Problem:
 
 
 def raw_response(problem: Problem) -> bytes:
-    """Make the answer for a connection that has no usable request."""
+    """Make the answer for a connection that has no usable request, and log it."""
+    _log.log_refused_connection(problem)
     return raw_json(problem.status, problem.to_json(), problem.headers)
 
 

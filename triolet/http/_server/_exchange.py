@@ -24,10 +24,10 @@ from werkzeug.datastructures import Headers
 
 from triolet import RequestTooLargeError, Reservation, Runtime, StalledError
 from triolet._nurseries import unwrap_lone_exception
-from triolet._request_ids import request_id
+from triolet._request_log import open_line, request_id
 from triolet._units import MIB, format_size
-from triolet.http import _json
-from triolet.http._problems import Refusal
+from triolet.http import _json, _log
+from triolet.http._problems import Problem, Refusal
 
 logger = logging.getLogger("triolet.http")
 
@@ -63,6 +63,12 @@ def json_response(
     return TrioResponse(_json.dump(value), status, dict(headers or {}), "application/json")
 
 
+def error_response(problem: Problem, body: object) -> TrioResponse:
+    """Make the current request's response for an error, which *body* puts in its dialect."""
+    current_exchange().problem = problem
+    return json_response(body, problem.status, problem.headers)
+
+
 def current_exchange() -> Exchange:
     return cast(Exchange, cast(dict[str, Any], quart.request.scope)[_SCOPE_KEY])
 
@@ -75,6 +81,7 @@ class Exchange(TrioASGIHTTPConnection):
         self._cancel_scope = trio.CancelScope()
         self._body_ended, self._done_reading = trio.Event(), trio.Event()
         self._headers = Headers()
+        self.problem: Problem | None = None  # The error that it answers with, for the log.
         self.started = False
         self.cuts_stalls = CUTS_STALLS in self.scope.get("state", {})
 
@@ -85,12 +92,18 @@ class Exchange(TrioASGIHTTPConnection):
         self._content_length = request.content_length or 0
 
         # Hypercorn ties a group to its own frame in a cycle, which would keep the whole request.
-        with unwrap_lone_exception(), self._cancel_scope, ExitStack() as self._held:
+        with (
+            unwrap_lone_exception(),
+            open_line() as self._line,
+            self._cancel_scope,
+            ExitStack() as self._held,
+        ):
             cast(dict[str, Any], scope)[_SCOPE_KEY] = self
             self._held.callback(cast(dict[str, Any], scope).pop, _SCOPE_KEY)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch)
                 response = cast(TrioResponse, await self.app.handle_request(request))
+                self._place = _log.locate(request)
                 self._done_reading.set()
                 await self._respond(response)
                 nursery.cancel_scope.cancel()
@@ -146,6 +159,7 @@ class Exchange(TrioASGIHTTPConnection):
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True
+        _log.log_response(self._line, self.request_id, self._place, status, self.problem)
         self._headers.update(headers)
         self._headers["x-request-id"] = self.request_id
         message = {"status": status, "headers": encode_headers(self._headers)}
@@ -170,6 +184,11 @@ class Exchange(TrioASGIHTTPConnection):
                 batch.clear()
             batch += piece
         return bytes(batch)
+
+    async def refuse(self, problem: Problem, body: object) -> None:
+        """Answer with an error, which *body* puts in the client's dialect."""
+        self.problem = problem
+        await self.end(_json.dump(body), problem.status, problem.headers)
 
     async def end(
         self, body: bytes, status: int = 200, headers: Mapping[str, str] | None = None

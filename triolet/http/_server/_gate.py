@@ -16,7 +16,7 @@ from triolet._settings import AccessSettings
 from triolet.http._app import create_app
 from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
-from triolet.http._server._exchange import Exchange, json_response
+from triolet.http._server._exchange import Exchange, error_response
 
 
 class Gate:
@@ -31,8 +31,7 @@ class Gate:
         @self._closed.before_request
         async def refuse() -> Any:
             problem = Problem(503, "unavailable", self.excuse)
-            body = error_body(problem, quart.request)
-            return json_response(body, problem.status, problem.headers)
+            return error_response(problem, error_body(problem, quart.request))
 
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable

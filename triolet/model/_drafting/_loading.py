@@ -11,7 +11,14 @@ from triolet._errors import StartupError
 from triolet._protocol import Tokenizer
 from triolet.model._backends._choice import PROVIDERS, choose
 from triolet.model._drafting._model import DraftLimits
-from triolet.model._load import Compute, LoadedModel, estimate_bytes, load_model
+from triolet.model._drafting._states import NUM_STATES
+from triolet.model._load import (
+    Compute,
+    LoadedModel,
+    estimate_bytes,
+    estimate_pool_bytes,
+    load_model,
+)
 from triolet.model._sources._checkpoint import Checkpoint, open_checkpoint
 from triolet.model._text._loading import load_text
 
@@ -29,6 +36,9 @@ class DraftCheckpoint:
     def estimate_bytes(self) -> int:
         with _blaming_the_flag():
             return estimate_bytes(self._checkpoint, self._compute)
+
+    def estimate_pool_bytes(self, num_tokens: int) -> int:
+        return estimate_pool_bytes(self._checkpoint, self._compute, num_tokens, NUM_STATES)
 
     def load(self, check_cancelled: Callable[[], None]) -> LoadedModel:
         with _blaming_the_flag():
@@ -69,7 +79,7 @@ def _blaming_the_flag() -> Iterator[None]:
     try:
         yield
     except StartupError as error:
-        raise StartupError(f"--draft-model (draft_model=): {error}") from None
+        raise StartupError(f"--draft-model is wrong: {error}") from None
 
 
 def _check_vocabulary(name: str, own: Tokenizer, served: Tokenizer) -> None:

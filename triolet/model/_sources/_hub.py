@@ -17,6 +17,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from triolet._errors import StartupError
+from triolet.model._sources._downloads import choose_progress_bar
 
 _logger = logging.getLogger("triolet")
 
@@ -146,7 +147,8 @@ def _look_up(model: str, name: str, revision: str) -> object:
 def _download(model: str, name: str, revision: str, *, is_anchor: bool = False) -> str | None:
     """Return the file's path in the cache, or None if the hub says that there is no such file."""
     try:
-        return huggingface_hub.hf_hub_download(model, name, revision=revision)
+        bar = choose_progress_bar(model, name)
+        return huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=bar)
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The library lets its HTTP client's own errors through.

@@ -172,8 +172,7 @@ def _read_context(text: Any, asked: int | None) -> int:
     longest = own or getattr(text, "max_target_positions", None) or asked
     if not longest:
         raise StartupError(
-            "config.json doesn't say how long a text the model was made for; give --max-context "
-            "(max_context= in Python)"
+            "config.json doesn't say how long a text the model was made for; give --max-context"
         )
     return served_context(
         Config(text.to_dict(), asked).with_values(max_position_embeddings=longest)

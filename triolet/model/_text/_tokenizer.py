@@ -71,9 +71,9 @@ class Tokenizer:
             return
         outline = " ".join(write_outline(self.reply_format.calls).split())
         if self._template.is_fall_back:
-            _logger.warning(
-                "the chat template shows no format for tool calls, so the model is asked for "
-                "Triolet's fall-back, which it may not have been trained on: %s",
+            _logger.info(
+                "tool calls are in Triolet's fall-back format, since the chat template shows "
+                "none, and the model may not have been trained on it: %s",
                 outline,
             )
         else:

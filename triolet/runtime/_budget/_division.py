@@ -13,6 +13,7 @@ TOKEN_BYTES = 24  # What a request keeps for each token: copies of its id, and i
 NODE_BYTES = 1024  # The cache's entry for a block, and its places in the tiers' backlogs.
 MIN_BUFFER_BYTES = 16 * MIB
 MIN_BLOCKS = 16
+USEFUL_TOKENS = 2048  # A budget that is advised has a pool of this many, so that a chat fits.
 
 
 def headroom_bytes(max_context: int) -> int:
@@ -32,12 +33,17 @@ def least_budget(model_bytes: int, max_context: int) -> int:
     )
 
 
-def too_small(budget: int, needed: int) -> StartupError:
-    suggestion = format_size((needed // (64 * MIB) + 2) * 64 * MIB)
+def enough_budget(needed: int, pool_bytes: int = 0) -> int:
+    """A round budget that has room for such a pool, even if the next start takes a little more."""
+    margin = 32 * MIB + needed // 100
+    size = needed + pool_bytes * 3 // 2 + margin  # The buffers take a third of what is spare.
+    return -(-size // (64 * MIB)) * 64 * MIB
+
+
+def too_small(budget: int, enough: int) -> StartupError:
     return StartupError(
-        f"a memory budget of {format_size(budget)} is too small: this model needs at least "
-        f"{format_size(needed)}; raise --memory-budget (memory_budget= in Python) to {suggestion} "
-        "or more, or choose a smaller model"
+        f"a memory budget of {format_size(budget)} is too small for this model; use "
+        f"--memory-budget {enough // MIB}MiB, or choose a smaller model"
     )
 
 
@@ -94,11 +100,12 @@ def divide(
         raise StartupError(
             f"the device has room for {format_size(device_blocks * block_bytes)} of blocks, but "
             f"a reply and its recurrent state need {format_size(min_blocks * block_bytes)}; raise "
-            "--gpu-memory-budget (gpu_memory_budget= in Python), or choose a smaller model"
+            "--gpu-memory-budget, or choose a smaller model"
         )
     needed = least_budget(resident, max_context) + min_blocks * block_cost
     if budget < needed:
-        raise too_small(budget, needed)
+        pool_bytes = min(max_context, USEFUL_TOKENS) // BLOCK_TOKENS * block_cost
+        raise too_small(budget, enough_budget(needed, pool_bytes))
     wanted = 64 * MIB + max_requests * (2 * REQUEST_BYTES + TOKEN_BYTES * max_context)
     buffers = min(wanted, MIN_BUFFER_BYTES + (budget - needed) // 3)
     headroom, workspace = headroom_bytes(max_context), workspace_bytes(max_context)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +12,8 @@ import prometheus_client
 import trio
 
 from triolet._errors import DeadlineError, GenerationError, InvalidRequestError, TrioletError
+from triolet._request_log import Fields, log_outcome
 from triolet.runtime._observe._statistics import Usage
-
-logger = logging.getLogger("triolet.requests")
 
 _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2, 5)]
 
@@ -105,18 +103,17 @@ class LedgerEntry:
         self._ledger.outcomes[outcome, reason] += 1
         nothing = Usage(prompt_tokens=0, completion_tokens=0, cached_tokens=0)
         usage = self._stream.usage if self._stream else nothing
-        logger.info(
-            "request id=%s outcome=%s reason=%s prompt_tokens=%d cached_tokens=%d "
-            "completion_tokens=%d ttft_ms=%s total_ms=%s",
-            self._request_id,
-            outcome,
-            reason,
-            usage.prompt_tokens,
-            usage.cached_tokens,
-            usage.completion_tokens,
-            self._milliseconds_until(self._first_token_at),
-            self._milliseconds_until(trio.current_time()),
-        )
+        fields: Fields = {
+            "id": self._request_id,
+            "outcome": outcome,
+            "reason": reason,
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "ttft_ms": self._milliseconds_until(self._first_token_at),
+            "total_ms": self._milliseconds_until(trio.current_time()),
+        }
+        log_outcome(fields, is_error=isinstance(error, Exception))
 
     def _outcome(self, error: BaseException | None) -> tuple[str, str]:
         if self._stream is not None and self._stream.finish_reason:
@@ -132,5 +129,5 @@ class LedgerEntry:
         was_accepted = self._stream is not None or isinstance(error, DeadlineError)
         return "cancelled" if was_accepted else "rejected", error.reason
 
-    def _milliseconds_until(self, moment: float | None) -> str:
-        return "-" if moment is None else f"{1000 * (moment - self._arrived_at):.1f}"
+    def _milliseconds_until(self, moment: float | None) -> float | None:
+        return None if moment is None else round(1000.0 * (moment - self._arrived_at), 1)

@@ -77,6 +77,6 @@ class DevicePool:
 
 def too_little_memory(what: str) -> StartupError:
     return StartupError(
-        f"there is too little GPU memory for {what}; free some, raise --gpu-memory-budget "
-        "(gpu_memory_budget= in Python), or choose a smaller model"
+        f"there is too little GPU memory for {what}; free some, raise --gpu-memory-budget, "
+        "or choose a smaller model"
     )

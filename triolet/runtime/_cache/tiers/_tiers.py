@@ -40,9 +40,18 @@ class Storage:
 
     @property
     def staging_bytes(self) -> int:
-        """The most that blocks on their way in and out take: a batch a thread, and two a lane."""
-        num_batches = len(self.stores) * sum(THREADS.values()) + 2 * NUM_LANES
-        return num_batches * self.batch_blocks * self.form.value_bytes if self.stores else 0
+        """The most that blocks on their way in and out take."""
+        return _count_batches(len(self.stores)) * self.batch_blocks * self.form.value_bytes
+
+
+def estimate_staging_bytes(settings: RuntimeSettings) -> int:
+    """Return about what `Storage.staging_bytes` will be, before the size of a block is known."""
+    return _count_batches(bool(settings.cache_dir) + bool(settings.cache_url)) * BATCH_BYTES
+
+
+def _count_batches(num_stores: int) -> int:
+    """Each thread of a store may hold one batch, and each lane two."""
+    return num_stores * sum(THREADS.values()) + 2 * NUM_LANES if num_stores else 0
 
 
 @contextmanager
