@@ -42,6 +42,7 @@ from triolet._protocol._steps import (
     Step,
     Tile,
     TokenScore,
+    count_accepted,
 )
 
 __all__ = [
@@ -89,6 +90,7 @@ __all__ = [
     "TokenScore",
     "Tokenizer",
     "Vision",
+    "count_accepted",
     "fill",
     "follow_reference",
 ]

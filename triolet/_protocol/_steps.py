@@ -9,7 +9,9 @@ layers remember of the tokens so far. It has a fixed size, and can't be rewound.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
@@ -188,6 +190,13 @@ class SpanResult(NamedTuple):
     scores: Sequence[TokenScore] = ()
     error: str | None = None
     draft: Sequence[int] = ()
+
+
+def count_accepted(span: Span, result: SpanResult) -> int:
+    """Count the first tokens of a draft, the span's or the model's, that equal what was drawn."""
+    draft = result.draft or span.tokens[len(span.tokens) - span.num_drafted :]
+    drawn = result.tokens[max(0, span.num_draws - span.num_drafted - 1) :]
+    return sum(itertools.takewhile(bool, map(operator.eq, draft, drawn)))
 
 
 class BrokenModelError(Exception):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -13,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triolet._errors import StartupError
-from triolet._protocol import BLOCK_TOKENS, Ids, Sampling, Span, SpanResult, StateBlocks, Step
+from triolet._protocol import (
+    BLOCK_TOKENS,
+    Ids,
+    Sampling,
+    Span,
+    SpanResult,
+    StateBlocks,
+    Step,
+    count_accepted,
+)
 
 # A step that is computed or sampled on the host has at most these.
 MAX_STEP_TOKENS = 512
@@ -109,9 +116,7 @@ def first_span(tokens: Ids, blocks_per_state: int) -> tuple[Span, int]:
 def cut_to_draft(span: Span, result: SpanResult) -> Span:
     """Return what `Backend.settle` takes for a span, given what was drawn at it."""
     start = len(span.tokens) - span.num_drafted
-    drawn = result.tokens[max(0, span.num_draws - span.num_drafted - 1) :]
-    matches = map(operator.eq, span.tokens[start:], drawn)
-    num_rejected = span.num_drafted - sum(itertools.takewhile(bool, matches))
+    num_rejected = span.num_drafted - count_accepted(span, result)
     state = span.state and StateBlocks(span.state.target, span.state.target)
     return attrs.evolve(span, start=start, num_draws=0, num_drafted=num_rejected, state=state)
 

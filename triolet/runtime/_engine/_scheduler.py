@@ -23,7 +23,7 @@ from contextlib import contextmanager
 
 import attrs
 
-from triolet._protocol import MAX_DRAFT_ROWS, Grammar, Model, Span, SpanResult, Step
+from triolet._protocol import MAX_DRAFT_ROWS, Grammar, Model, Span, SpanResult, Step, count_accepted
 from triolet.runtime._cache._state_lease import StateLease
 from triolet.runtime._cache._trie import PrefixCache
 from triolet.runtime._engine._forks import align_chunk, find_leader, mark_forks, tokens_to_fork
@@ -279,13 +279,14 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
         num_before = len(sequence.tokens)
-        draft = result.draft or span.tokens[num_before:]
+        num_drafted = len(result.draft) or span.num_drafted
+        num_accepted = count_accepted(span, result) if num_drafted else 0
         num_known = len(span.scoring.known) if span.scoring else 0
         for index, token in enumerate(result.tokens[num_known:]):
             if ending := sequence.append(token):
                 sequence.lifecycle.process(ending)
             # A later draw counts only if it followed what really is the text.
-            if ending or index == len(draft) or token != draft[index]:
+            if ending or index == num_accepted:
                 break
         else:
             if result.error is not None:  # The draw that failed is one that the reply needs.
@@ -296,9 +297,9 @@ class Scheduler:
             sequence.scores.extend(result.scores[: len(sequence.tokens) - sequence.scores.end])
         num_new = len(sequence.tokens) - num_before
         self._counts["generated"] += num_new
-        sequence.drafter.observe(span, len(draft), num_new - 1)
-        if draft:
-            self._counts["drafted"] += len(draft)
+        sequence.drafter.observe(span, num_drafted, num_new - 1)
+        if num_drafted:
+            self._counts["drafted"] += num_drafted
             self._counts["accepted"] += num_new - 1
         sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens) + len(result.draft))
         sequence.num_reached = max(sequence.num_reached, sequence.num_computed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span, SpanResult
+from triolet._protocol import DraftRequest, Ids, ScoreRequest, Span, SpanResult, count_accepted
 from triolet.runtime._cache._state_lease import StateLease
 from triolet.runtime._engine._forks import is_at_fork, limit_draft
 from triolet.runtime._engine._sequence import Sequence
@@ -67,10 +67,4 @@ def state_position(span: Span, result: SpanResult) -> int | None:
     """Return how many tokens the span's new state has taken in, or None if it may hold anything."""
     if result.error is not None:
         return None
-    position = len(span.tokens) - span.num_drafted
-    draft = result.draft or span.tokens[position:]
-    for drafted, drawn in zip(draft, result.tokens[-len(draft) - 1 :], strict=False):
-        if drafted != drawn:
-            break
-        position += 1
-    return position
+    return len(span.tokens) - span.num_drafted + count_accepted(span, result)
