@@ -204,7 +204,7 @@ def _settle_tied_head(model: str, architecture: Architecture, source: TensorSour
         return attrs.evolve(architecture, embedding=own, head=own)
     shape = own.outputs, own.inputs
     for name in head, embedding:
-        _check_tensor(model, source, name, shape)
+        check_tensor(model, source, name, shape)
     if are_equal(shape, *(functools.partial(source.read, name) for name in (head, embedding))):
         return architecture
     _logger.warning("%s ties its head in config.json, but has its own %s; using that", model, head)
@@ -214,7 +214,7 @@ def _settle_tied_head(model: str, architecture: Architecture, source: TensorSour
 def _check_tensors(model: str, architecture: Architecture, source: TensorSource) -> None:
     needed = dict(architecture.tensor_shapes())
     for name, shape in needed.items():
-        _check_tensor(model, source, name, shape)
+        check_tensor(model, source, name, shape)
     others = source.shapes.keys() - needed.keys() - {"lm_head.weight"}  # That is a tied copy.
     # A layer that reads another's keys and values may have been saved with projections of its own.
     sharing = (it for it in architecture.sublayers_of(Attention) if it.keys_from)
@@ -229,7 +229,7 @@ def _check_tensors(model: str, architecture: Architecture, source: TensorSource)
         )
 
 
-def _check_tensor(model: str, source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
+def check_tensor(model: str, source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
     if name not in source.shapes:
         raise StartupError(f"{model} lacks the tensor {name}; download or export it again")
     if source.shapes[name] != shape:

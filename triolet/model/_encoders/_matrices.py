@@ -1,0 +1,77 @@
+"""The matrix products of encoders, in fixed pieces and in the layout that is fastest."""
+
+from __future__ import annotations
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from triolet.model._encoders._pauses import pieces
+
+# oneDNN compiles a kernel for each shape that it meets, and keeps it. So rows are padded.
+_ROW_MULTIPLE = 64
+
+
+@attrs.frozen
+class Arithmetic:
+    """Says where and how matrices are multiplied. All else is in float32."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def piece_rows(self) -> int:
+        """How many tokens go through a matrix between two pauses."""
+        return 256 if self.is_on_host else 2048
+
+    @property
+    def packs(self) -> bool:
+        """Whether oneDNN keeps the weights in a layout of its own, and multiplies them."""
+        return self.is_on_host and _has("avx2") and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}, {self.device}"
+
+
+def fastest_host_type() -> torch.dtype:
+    """Without instructions for bfloat16, a CPU multiplies it slower than float32."""
+    return torch.bfloat16 if _has("avx512_bf16") else torch.float32
+
+
+def _has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature))
+
+
+class Matrix(nn.Module):
+    """Takes the place of an ``nn.Linear``. Its result is in the type of its weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self._arithmetic, self._is_packed = arithmetic, arithmetic.packs
+        self._outputs = len(weight)
+        self._bias = None if bias is None else bias.to(arithmetic.device, arithmetic.dtype)
+        self._weight = weight.to(arithmetic.device, arithmetic.dtype)
+        if self._is_packed:
+            pack = torch.ops.mkldnn._reorder_linear_weight
+            self._weight = pack(self._weight, arithmetic.piece_rows)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.flatten(0, -2)
+        ranges = pieces(len(rows), self._arithmetic.piece_rows)
+        parts = [self._multiply(rows[each].to(self._arithmetic.dtype)) for each in ranges]
+        result = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return result.view(*inputs.shape[:-1], self._outputs)
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        if not self._is_packed:
+            return nn.functional.linear(rows, self._weight, self._bias)
+        count = len(rows)
+        if missing := -count % _ROW_MULTIPLE:
+            rows = nn.functional.pad(rows, (0, 0, 0, missing))
+        multiply = torch.ops.mkldnn._linear_pointwise
+        product: Tensor = multiply(rows, self._weight, self._bias, "none", [], "")
+        return product[:count]
