@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import trio
@@ -102,12 +102,14 @@ async def notice_leaving(size: int) -> None:
         await trio.sleep(0.001)
 
 
-async def parse_object(body: bytes) -> dict[str, Any]:
+async def parse_object(
+    body: bytes, object_hook: Callable[[dict[str, Any]], object] | None = None
+) -> dict[str, Any]:
     """Parse a body that `weigh` has passed. A field that is null counts as absent."""
     try:
         text = body.decode()
         await notice_leaving(len(body))
-        value = json.loads(text)
+        value = json.loads(text, object_hook=object_hook)
     except UnicodeDecodeError as error:
         message = f"the body is not UTF-8: byte {error.start} is 0x{body[error.start]:02x}"
         raise InvalidRequestError(message) from None

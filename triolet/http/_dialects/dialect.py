@@ -23,6 +23,11 @@ class TranslatedRequest:
     aliases: dict[str, str]  # For an option that the client sent under another name, that name.
     left_out: list[str] = attrs.field(factory=list)  # The types of what the model won't be shown.
     lists: dict[str, str] = attrs.field(factory=dict)  # Aliases that also hold for each entry.
+    images: list[str] = attrs.field(factory=list, repr=False)  # The data of those in the prompt.
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(map(len, self.images))
 
     @contextmanager
     def in_clients_terms(self) -> Iterator[None]:
@@ -31,7 +36,9 @@ class TranslatedRequest:
             yield
         except InvalidRequestError as error:
             param = error.param or ""
-            start = re.split(r"(?<=\])\.", param)[0]  # What follows is of the translated message.
+            start, *rest = re.split(r"(?<=\])\.", param)  # The rest is of the translated message.
+            if rest and f"{start}.{rest[0]}" in self.aliases:  # An image has an alias of its own.
+                start = f"{start}.{rest[0]}"
             listed, bracket, index = start.partition("[")
             if (alias := self.aliases.get(start)) is None and listed in self.lists:
                 alias = self.lists[listed] + bracket + index

@@ -1,7 +1,7 @@
 """A client's messages, on their way to the plain ones that the runtime takes.
 
 The dialects' kinds of content have different names, so one reader serves them all. An *attachment*
-is content that is not text, such as an image. The model can't be shown it.
+is content that the model can't be shown, such as audio, or an image if the model can't see.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import re
 from contextlib import suppress
+from typing import TypeAlias
 
 import attrs
 
@@ -16,6 +17,9 @@ from triolet import InvalidRequestError
 from triolet._checks import check_list, check_object, check_text, describe
 from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body, an_object
+from triolet.http._dialects.images import Image, find_image
+
+Content: TypeAlias = list[str | Image]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _TEXT_FILE = re.compile(r"data:(?:text/|application/json)[^,]{0,100};base64,")
@@ -28,6 +32,7 @@ _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;){
 class History:
     """Collects messages, and notes the attachments that it has replaced with placeholders."""
 
+    _sees: bool = False  # Whether the model can.
     messages: list[Body] = attrs.field(factory=list)
     _sources: list[str] = attrs.field(factory=list)  # The client's field for each message.
     _thoughts: dict[int, list[str]] = attrs.field(factory=dict)  # By the index of their message.
@@ -42,23 +47,27 @@ class History:
         if any(texts := self.read(content, source, "system")):
             self.add(source, {"role": "system", "content": texts})
 
-    def add_thoughts(self, thoughts: list[str]) -> None:
+    def add_thoughts(self, thoughts: Content) -> None:
         """Add to the reasoning of the last message."""
-        self._thoughts.setdefault(len(self.messages) - 1, []).extend(thoughts)
+        for each in thoughts:
+            if isinstance(each, Image):
+                raise InvalidRequestError(f"{each.field} is reasoning, so send text", each.field)
+            self._thoughts.setdefault(len(self.messages) - 1, []).append(each)
 
-    def read(self, content: object, name: str, role: object = None) -> list[str]:
-        """Return the texts of a string or of a list of parts. The runtime joins them."""
+    def read(self, content: object, name: str, role: object = None) -> Content:
+        """Return the texts and images of a string or a list of parts. The runtime joins them."""
         if isinstance(content, str):
-            texts = [content]
+            texts: Content = [content]
         else:
             parts = enumerate(check_list(name, content))
             texts = [text for i, part in parts for text in self.read_part(part, f"{name}[{i}]")]
-        if role in ("system", "developer") and texts and (found := _BILLING_HEADER.match(texts[0])):
-            rest = texts[0][found.end() :]
+        first = texts[0] if texts and isinstance(texts[0], str) else ""
+        if role in ("system", "developer") and (found := _BILLING_HEADER.match(first)):
+            rest = first[found.end() :]
             texts[:1] = [rest] if rest else []
         return texts
 
-    def read_part(self, given: object, name: str) -> list[str]:
+    def read_part(self, given: object, name: str) -> Content:
         if isinstance(given, str):
             return [given]
         part = dict(check_object(name, given))
@@ -78,9 +87,9 @@ class History:
             case "file" | "input_file":
                 file = an_object(part, "file") or part
                 text = _decode_text_file(file.get("file_data"))
-                content = [self._leave_out(name, kind) if text is None else text]
+                content = [self._read_other(file, name, kind) if text is None else text]
                 return [*_labels(file, name, "filename"), *content]
-        return [self._leave_out(name, kind)]
+        return [self._read_other(part, name, kind)]
 
     def finish(self) -> list[Body]:
         """Return the messages, each with its thoughts joined."""
@@ -94,29 +103,45 @@ class History:
             request.aliases[f"messages[{index}]"] = source
 
     def settle_attachments(self, request: TranslatedRequest) -> None:
-        """Refuse a request that has attachments, unless it uses tools.
+        """Put the images in the runtime's form, and refuse attachments unless tools are in use.
 
         A person who asks about a picture should hear that the model can't see it. An agent must
         not be refused, since it would send the same history again for the rest of its run.
         """
+        if self._sees:
+            self._settle_images(request)
         has_results = any(each.get("role") == "tool" for each in self.messages)
         if self._attachments and not (request.options.get("tools") or has_results):
             field, kind = self._attachments[0]
-            message = f"{field} has type {describe(kind)}, which the model can't read; send text"
+            remedy = "send the data of a text or an image" if self._sees else "send text"
+            message = f"{field} has type {describe(kind)}, which the model can't read; {remedy}"
             raise InvalidRequestError(message, field)
         request.left_out.extend(kind for _, kind in self._attachments)
 
-    def _read_source(self, document: Body, name: str) -> list[str]:
+    def _settle_images(self, request: TranslatedRequest) -> None:
+        for index, message in enumerate(self.messages):
+            if not isinstance(content := message.get("content"), list):
+                continue
+            for place, part in enumerate(content):
+                if isinstance(part, Image):
+                    content[place] = part.for_runtime()
+                    request.aliases[f"messages[{index}].content[{place}]"] = part.field
+                    request.images.append(part.data)
+
+    def _read_source(self, document: Body, name: str) -> Content:
         source = an_object(document, "source")
         if source.get("type") == "text":
             return [check_text(f"{name}.source.data", source.get("data"))]
         if source.get("type") == "content":
             return self.read(source.get("content"), f"{name}.source.content")
-        return [self._leave_out(name, "document")]
+        return [self._read_other(document, name, "document")]
 
-    def _leave_out(self, name: str, kind: str) -> str:
+    def _read_other(self, part: Body, name: str, kind: str) -> str | Image:
+        if self._sees and (image := find_image(part, name, kind)):
+            return image
         self._attachments.append((name, kind))
-        return f"[An attachment of type {kind} was here, but you can only read text.]"
+        readable = "text and images" if self._sees else "text"
+        return f"[An attachment of type {kind} was here, but you can only read {readable}.]"
 
 
 def tool_notice(tool: object, name: str, *, is_available: bool = True) -> str:

@@ -18,7 +18,12 @@ from triolet.http import _json
 from triolet.http._dialects import openai
 from triolet.http._problems import Problem, Refusal
 from triolet.http._routes._access import public
-from triolet.http._routes._generation import HEARTBEAT_SECONDS, generates, stream_options
+from triolet.http._routes._generation import (
+    HEARTBEAT_SECONDS,
+    generates,
+    read_request,
+    stream_options,
+)
 from triolet.http._routes._transcripts import Transcript, Transcripts
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange, json_response
 
@@ -33,7 +38,7 @@ def add_routes(app: QuartTrio, runtime: triolet.Runtime) -> None:
     @app.post("/streams")
     @generates(runtime)
     async def create_stream() -> TrioResponse:
-        request = openai.read_chat(await current_exchange().read_json(runtime))
+        _, request = await read_request(runtime, openai.read_chat)
         for name in ("n", "tools", "logprobs"):  # Its events have no place for what they add.
             if request.options.get(name) not in (None, [], 1 if name == "n" else None):
                 raise triolet.InvalidRequestError(f"{name} needs /v1/chat/completions", name)

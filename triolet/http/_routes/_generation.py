@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 from quart_trio import QuartTrio
@@ -21,10 +21,13 @@ from triolet.http._problems import Problem, logger
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange
 
 _View = Callable[[], Coroutine[Any, Any, TrioResponse]]
-_Reader = Callable[[Body], TranslatedRequest]
 
 HEARTBEAT_SECONDS = 5  # Keeps proxies patient, and finds out about a peer that has vanished.
 MAX_LOGGED_TYPES = 8
+
+
+class _Reader(Protocol):
+    def __call__(self, body: Body, *, sees: bool) -> TranslatedRequest: ...
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
@@ -35,13 +38,22 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
         @generates(runtime)
         async def generate() -> TrioResponse:
             exchange = current_exchange()
-            body = await exchange.read_json(runtime)
-            request, writer = read(body), make_writer(runtime, exchange.request_id, body)
+            body, request = await read_request(runtime, read)
+            writer = make_writer(runtime, exchange.request_id, body)
             return Deferred(partial(answer, runtime, exchange, request, writer))
 
     add("/v1/chat/completions", openai.read_chat, openai.ChatWriter)
     add("/v1/completions", openai.read_completion, openai.CompletionWriter)
     add("/v1/messages", anthropic.read, anthropic.Writer)
+
+
+async def read_request(runtime: Runtime, read: _Reader) -> tuple[Body, TranslatedRequest]:
+    """Read the current request's body, which may have images, and translate it."""
+    exchange, sees = current_exchange(), runtime.limits.max_image_tokens > 0
+    body = await exchange.read_json(runtime, with_images=sees)
+    request = read(body, sees=sees)
+    exchange.confirm_images(request.image_bytes)
+    return body, request
 
 
 def generates(runtime: Runtime) -> Callable[[_View], _View]:

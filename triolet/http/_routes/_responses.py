@@ -15,7 +15,7 @@ from triolet.http._dialects import responses
 from triolet.http._dialects.fields import Body, Unsupported
 from triolet.http._problems import Refusal
 from triolet.http._routes._generation import answer, generates
-from triolet.http._routes._stored import ResponseStore, StoredResponse
+from triolet.http._routes._stored import ResponseStore, StoredImage, StoredResponse
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange, json_response
 
 SENDING_COPIES = 4  # Of a stored response: itself, in case it is dropped, and those for the socket.
@@ -27,17 +27,18 @@ def add_routes(app: QuartTrio, runtime: Runtime, ttl: float) -> None:
     @app.post("/v1/responses")
     @generates(runtime)
     async def create_response() -> TrioResponse:
-        exchange = current_exchange()
-        body = await exchange.read_json(runtime)
+        exchange, sees = current_exchange(), runtime.limits.max_image_tokens > 0
+        body = await exchange.read_json(runtime, with_images=sees)
         items = await _gather_items(store, exchange, body)
-        request, toolbox = responses.read(body, items)
+        request, toolbox = responses.read(body, items, sees=sees)
+        exchange.confirm_images(request.image_bytes)
         is_stored = body.get("store", True) and ttl > 0
         writer = responses.Writer(runtime, body, toolbox, is_stored=is_stored)
 
         async def keep() -> None:
             if is_stored:
                 with suppress(RuntimeClosedError):  # The reply is whole all the same.
-                    await store.keep(writer.response, [item for _, item in items])
+                    await store.keep(writer.response, [item for _, item in items], request.images)
 
         return Deferred(partial(answer, runtime, exchange, request, writer, keep))
 
@@ -67,13 +68,18 @@ async def _gather_items(
     """Return the whole conversation, with stored items in the places of references to them."""
     given = responses.list_items(body)
     earlier: tuple[bytes, ...] = ()
+    images: tuple[StoredImage, ...] = ()
     if previous_id := body.get("previous_response_id"):
         previous = _find(store, previous_id, "previous_response_id")
-        earlier = *previous.history, *previous.output
+        earlier, images = (*previous.history, *previous.output), previous.images
     referred = [_find_item(store, *each) for each in given if responses.is_reference(each[1])]
     if not (earlier or referred):
         return given
-    recalled = iter(await exchange.parse_more([*earlier, *referred], "input"))
+    image_bytes = sum(len(image.data) for image in images)
+    parsed = await exchange.parse_more([*earlier, *referred], image_bytes, "input")
+    for image in images:
+        image.put_into(parsed)
+    recalled = iter(parsed)
     items = [("previous_response_id", next(recalled)) for _ in earlier]
     return items + [
         (name, next(recalled) if responses.is_reference(item) else item) for name, item in given

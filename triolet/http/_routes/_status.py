@@ -22,6 +22,8 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
         runtime.rerank_model: limits.max_rerank_tokens,
     }
     models = {name: _describe(name, length, started) for name, length in lengths.items() if name}
+    if limits.max_image_tokens:
+        models[runtime.model]["input_modalities"] = ["text", "image"]
 
     @app.get("/v1/models")
     async def list_models() -> TrioResponse:
@@ -62,6 +64,7 @@ def _describe(name: str, max_tokens: int, started: datetime) -> dict[str, object
         "created": int(started.timestamp()),
         "owned_by": "triolet",
         "max_model_len": max_tokens,
+        "input_modalities": ["text"],  # OpenRouter's name.
         # Anthropic's.
         "type": "model",
         "display_name": name,

@@ -11,7 +11,8 @@ from triolet._checks import check_list
 from triolet.http import _json
 from triolet.http._dialects import anthropic, openai
 from triolet.http._dialects.dialect import TranslatedRequest
-from triolet.http._dialects.fields import FieldTable, Unsupported
+from triolet.http._dialects.fields import Body, FieldTable, Unsupported
+from triolet.http._routes._generation import read_request
 from triolet.http._server._exchange import current_exchange, json_response
 
 TOKEN_BYTES = (
@@ -39,16 +40,7 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
 
     @app.post("/tokenize")
     async def tokenize() -> TrioResponse:
-        body = await current_exchange().read_json(runtime)
-        TOKENIZE_FIELDS.check(body)
-        if "messages" in body:
-            request = openai.read_chat(body)
-        elif (text := body.get("prompt", body.get("content"))) is not None:
-            request = TOKENIZE_FIELDS.translate(text, body)
-            adds_special = body.get("add_special", "prompt" in body)  # Each server's own default.
-            request.options["add_special_tokens"] = body.get("add_special_tokens", adds_special)
-        else:
-            raise InvalidRequestError("send a prompt, as a string, or messages", "prompt")
+        _, request = await read_request(runtime, _read_tokenize)
         tokens = await _tokenize(runtime, request)
         current_exchange().expect(TOKEN_BYTES * len(tokens), "prompt")
         limit = runtime.limits.max_context
@@ -68,8 +60,20 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens() -> TrioResponse:
-        request = anthropic.read(await current_exchange().read_json(runtime))
+        _, request = await read_request(runtime, anthropic.read)
         return json_response({"input_tokens": len(await _tokenize(runtime, request))})
+
+
+def _read_tokenize(body: Body, *, sees: bool) -> TranslatedRequest:
+    TOKENIZE_FIELDS.check(body)
+    if "messages" in body:
+        return openai.read_chat(body, sees=sees)
+    if (text := body.get("prompt", body.get("content"))) is None:
+        raise InvalidRequestError("send a prompt, as a string, or messages", "prompt")
+    request = TOKENIZE_FIELDS.translate(text, body)
+    adds_special = body.get("add_special", "prompt" in body)  # Each server's own default.
+    request.options["add_special_tokens"] = body.get("add_special_tokens", adds_special)
+    return request
 
 
 async def _tokenize(runtime: Runtime, request: TranslatedRequest) -> list[int]:

@@ -27,6 +27,7 @@ from triolet._nurseries import unwrap_lone_exception
 from triolet._request_log import open_line, request_id
 from triolet._units import MIB, format_size
 from triolet.http import _json, _log
+from triolet.http._image_data import ImageData
 from triolet.http._problems import Problem, Refusal
 
 logger = logging.getLogger("triolet.http")
@@ -36,6 +37,8 @@ BODY_PAUSE_SECONDS = 10
 DISCARD_SECONDS = 10
 BATCH_BYTES = 16 * 1024
 BODY_COPIES = 6  # Its bytes, and its text at up to four bytes a character.
+IMAGE_COPIES = 2  # Its bytes and its strings. Once it has been parsed, only the strings are left.
+IMAGE_BODY_BYTES = 32 * MIB
 CUTS_STALLS = "triolet.cuts_stalls"  # In the ASGI state, if a send gives up on a stalled client.
 
 _SCOPE_KEY = "triolet.exchange"
@@ -108,43 +111,49 @@ class Exchange(TrioASGIHTTPConnection):
                 await self._respond(response)
                 nursery.cancel_scope.cancel()
 
-    async def read_json(self, runtime: Runtime) -> dict[str, Any]:
-        """The body, which counts against the memory budget until the response has been sent."""
+    async def read_json(self, runtime: Runtime, *, with_images: bool = False) -> dict[str, Any]:
+        """The body, which counts against the memory budget until the response has been sent.
+
+        If a route asks for it *with_images*, it may be larger, and what looks like an image counts
+        for less. The route must then call `confirm_images`.
+        """
         limits = runtime.limits
-        most = self._most_bytes = min(
-            max(8 * MIB, 32 * limits.max_context), limits.buffer_bytes // 14
-        )
-        too_large = f"the body is larger than the limit of {format_size(most)}"
-        if self._content_length > most:
-            raise Refusal(413, "body_too_large", too_large)
-        # All at once, or many large bodies could each get a part and then all be refused.
-        reservation = self._reservation = self.hold(runtime, BODY_COPIES * self._content_length)
-        parts, deadline = bytearray(), trio.current_time() + BODY_SECONDS
-        while not self._body_ended.is_set():
-            with trio.move_on_at(min(deadline, trio.current_time() + BODY_PAUSE_SECONDS)) as wait:
-                parts += await self._next_part()
-            if wait.cancelled_caught:
-                message = (
-                    f"the body paused for {BODY_PAUSE_SECONDS} s, or took over {BODY_SECONDS} s"
-                )
-                raise Refusal(408, "body_timeout", message)
-            if len(parts) > most:
-                raise Refusal(413, "body_too_large", too_large)
-            reservation.resize(BODY_COPIES * max(len(parts), self._content_length))
-        self._done_reading.set()
+        self._most_text = min(max(8 * MIB, 32 * limits.max_context), limits.buffer_bytes // 14)
+        self._most_bytes, images = self._most_text, ImageData()
+        if with_images:
+            self._most_bytes = max(self._most_text, min(IMAGE_BODY_BYTES, limits.buffer_bytes // 5))
+        parts = await self._read_body(runtime, IMAGE_COPIES if with_images else BODY_COPIES)
+        if with_images:
+            await images.take_from(parts)
+        self._body_bytes = self._image_bytes = images.size
+        self._check_text(len(parts))
+        self.expect(BODY_COPIES * len(parts), None)
         body = _json.to_utf8(bytes(parts))
         del parts
-        self._body_bytes, self._spare_weight = 0, _json.MAX_WEIGHT + limits.max_context
-        return await self._parse(body)
+        self._spare_weight = _json.MAX_WEIGHT + limits.max_context
+        return await self._parse(body, images)
 
-    async def parse_more(self, texts: Sequence[bytes], param: str) -> list[Any]:
-        """Parse the JSON values that a body refers to, within the limits of a body of their own."""
-        if (size := sum(map(len, texts))) > self._most_bytes:
-            raise RequestTooLargeError(
-                f"{param} refers to {format_size(size)} of stored items, and the limit is "
-                f"{format_size(self._most_bytes)}; shorten the conversation",
-                param,
-            )
+    def confirm_images(self, size: int) -> None:
+        """Say how many characters the request's images have. The rest only looked like images."""
+        if (text := self._image_bytes - size) > 0:
+            self._check_text(text)
+            self._add((BODY_COPIES - 1) * text, None)
+
+    async def parse_more(self, texts: Sequence[bytes], image_bytes: int, param: str) -> list[Any]:
+        """Parse the JSON values that a body refers to, within the limits of a body of their own.
+
+        *image_bytes* is the size of the images that go with them, which need no parsing.
+        """
+        size = sum(map(len, texts))
+        for total, most in (size, self._most_text), (size + image_bytes, self._most_bytes):
+            if total > most:
+                raise RequestTooLargeError(
+                    f"{param} refers to {format_size(total)} of stored items, and the limit is "
+                    f"{format_size(most)}; shorten the conversation",
+                    param,
+                )
+        self._add(image_bytes, param)
+        self._image_bytes += image_bytes
         self.expect(BODY_COPIES * size, param)
         return list((await self._parse(b'{"all":[%b]}' % b",".join(texts)))["all"])
 
@@ -199,13 +208,43 @@ class Exchange(TrioASGIHTTPConnection):
             await self.start(status, {**_JSON_HEADERS, **length, **(headers or {})})
         await self.write(body)
 
-    async def _parse(self, text: bytes) -> dict[str, Any]:
+    async def _read_body(self, runtime: Runtime, copies: int) -> bytearray:
+        too_large = f"the body is larger than the limit of {format_size(self._most_bytes)}"
+        if self._content_length > self._most_bytes:
+            raise Refusal(413, "body_too_large", too_large)
+        # All at once, or many large bodies could each get a part and then all be refused.
+        reservation = self._reservation = self.hold(runtime, copies * self._content_length)
+        parts, deadline = bytearray(), trio.current_time() + BODY_SECONDS
+        while not self._body_ended.is_set():
+            with trio.move_on_at(min(deadline, trio.current_time() + BODY_PAUSE_SECONDS)) as wait:
+                parts += await self._next_part()
+            if wait.cancelled_caught:
+                message = (
+                    f"the body paused for {BODY_PAUSE_SECONDS} s, or took over {BODY_SECONDS} s"
+                )
+                raise Refusal(408, "body_timeout", message)
+            if len(parts) > self._most_bytes:
+                raise Refusal(413, "body_too_large", too_large)
+            reservation.resize(copies * max(len(parts), self._content_length))
+        self._done_reading.set()
+        return parts
+
+    def _check_text(self, size: int) -> None:
+        if size > self._most_text:
+            limit = format_size(self._most_text)
+            message = f"apart from its images, the body is larger than the limit of {limit}"
+            raise Refusal(413, "body_too_large", message)
+
+    def _add(self, size: int, param: str | None) -> None:
+        """Count *size* more bytes as part of the body."""
+        self.expect(size, param)
+        self._body_bytes += size
+
+    async def _parse(self, text: bytes, images: ImageData | None = None) -> dict[str, Any]:
         weight = await _json.weigh(text, self._spare_weight)
         self._spare_weight -= weight
-        size = BODY_COPIES * len(text) + _json.WEIGHT_BYTES * weight
-        self.expect(size, None)
-        self._body_bytes += size
-        return await _json.parse_object(text)
+        self._add(BODY_COPIES * len(text) + _json.WEIGHT_BYTES * weight, None)
+        return await _json.parse_object(text, images.put_back if images and images.size else None)
 
     async def _next_part(self) -> bytes:
         message = await self._receive()

@@ -28,11 +28,11 @@ FIELDS = fields.COMMON | FieldTable(
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def read(body: Body) -> TranslatedRequest:
+def read(body: Body, *, sees: bool = False) -> TranslatedRequest:
     FIELDS.check(body)
     if not body.get("messages"):
         raise InvalidRequestError("messages must have at least one message", "messages")
-    history, tools = History(), list(fields.objects(body.get("tools", []), "tools"))
+    history, tools = History(sees), list(fields.objects(body.get("tools", []), "tools"))
     history.add_system("system", body.get("system", ""))
     for name, message in fields.objects(body["messages"], "messages"):
         tools += _read_message(history, name, message)
@@ -120,5 +120,6 @@ def _read_message(history: History, name: str, given: Body) -> list[tuple[str, B
 def _read_result(history: History, name: str, part: Body) -> Body:
     texts = history.read(part.get("content") or "", f"{name}.content")
     if part.get("is_error"):
-        texts[:1] = ["Error: " + "".join(texts[:1])]
+        first = texts.pop(0) if texts and isinstance(texts[0], str) else ""
+        texts.insert(0, f"Error: {first}")
     return {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": texts}

@@ -82,7 +82,7 @@ COMPLETION_FIELDS = _BOTH | FieldTable(
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "grammar": "grammar", "choice": "choice"}
 
 
-def read_chat(body: Body) -> TranslatedRequest:
+def read_chat(body: Body, *, sees: bool = False) -> TranslatedRequest:
     CHAT_FIELDS.check(body)
     messages = body.get("messages")
     if not (messages and isinstance(messages[0], dict)):
@@ -92,7 +92,7 @@ def read_chat(body: Body) -> TranslatedRequest:
     if body.get("add_generation_prompt", adds_prompt) != adds_prompt:
         remedy = "it must be false when continue_final_message is true, and true otherwise"
         raise Unsupported(remedy).error("add_generation_prompt", not adds_prompt)
-    history = _read_messages(messages)
+    history = _read_messages(messages, sees)
     request = CHAT_FIELDS.translate(history.finish(), body)
     if body.get("logprobs"):
         fields.set_option(request, "logprobs", body.get("top_logprobs", 0), "top_logprobs")
@@ -107,7 +107,8 @@ def read_chat(body: Body) -> TranslatedRequest:
     return request
 
 
-def read_completion(body: Body) -> TranslatedRequest:
+def read_completion(body: Body, *, sees: bool = False) -> TranslatedRequest:
+    """A completion has no images, whether or not the model *sees*."""
     COMPLETION_FIELDS.check(body)
     prompt = body.get("prompt")
     prompts = prompt if isinstance(prompt, list) else []
@@ -122,9 +123,9 @@ def read_completion(body: Body) -> TranslatedRequest:
     return request
 
 
-def _read_messages(messages: list[object]) -> History:
+def _read_messages(messages: list[object], sees: bool) -> History:
     """They have the runtime's shape already, apart from attachments and other spellings."""
-    history, call_id = History(), None
+    history, call_id = History(sees), None
     for index, given in enumerate(messages):
         name = f"messages[{index}]"
         message = dict(check_object(name, given))

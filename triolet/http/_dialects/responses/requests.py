@@ -10,7 +10,7 @@ from triolet._checks import check_text
 from triolet.http._dialects import fields
 from triolet.http._dialects.dialect import TranslatedRequest
 from triolet.http._dialects.fields import Body, FieldTable, Unsupported
-from triolet.http._dialects.history import History, tool_notice
+from triolet.http._dialects.history import Content, History, tool_notice
 from triolet.http._dialects.responses.tools import Toolbox, read_call
 
 Item: TypeAlias = tuple[str, Body]
@@ -54,11 +54,13 @@ def is_reference(item: Body) -> bool:
     return bool(item["type"] == "item_reference")
 
 
-def read(body: Body, items: Sequence[Item]) -> tuple[TranslatedRequest, Toolbox]:
+def read(
+    body: Body, items: Sequence[Item], *, sees: bool = False
+) -> tuple[TranslatedRequest, Toolbox]:
     """*items* is the whole conversation, with what was stored in place of references to it."""
     if (logprobs := "message.output_text.logprobs") in body.get("include", ()):
         raise _NO_LOGPROBS.error("include", logprobs)
-    history, toolbox = History(), Toolbox()
+    history, toolbox = History(sees), Toolbox()
     toolbox.add(body.get("tools", []), "tools")
     history.add_system("instructions", body.get("instructions", ""))
     num_instructions = len(history.messages)
@@ -100,7 +102,7 @@ def _add(history: History, toolbox: Toolbox, name: str, item: Body) -> bool:
             _add_result(history, name, item, history.read(item.get("output"), f"{name}.output"))
         case "tool_search_output":
             found = toolbox.add(item.get("tools"), f"{name}.tools", skips_known=True)
-            notices = [tool_notice(each, name) for each in found]
+            notices: Content = [tool_notice(each, name) for each in found]
             _add_result(history, name, item, notices or ["No tools were found."])
         case "additional_tools":
             toolbox.add(item.get("tools"), f"{name}.tools", skips_known=True)
@@ -125,5 +127,5 @@ def _assistant(history: History, name: str, *, is_call: bool = False) -> Body:
     return history.messages[-1]
 
 
-def _add_result(history: History, name: str, item: Body, texts: list[str]) -> None:
+def _add_result(history: History, name: str, item: Body, texts: Content) -> None:
     history.add(name, {"role": "tool", "tool_call_id": item.get("call_id"), "content": texts})
