@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from math import ceil
 
 import PIL
 from PIL import Image
@@ -86,10 +87,8 @@ def _open(data: bytes, reading: _Reading) -> tuple[Picture, int]:
     source.in_header = False
 
     width, height = picture.size
-    for scale in (1, 2, 4, 8):
-        if -(-width // scale) * -(-height // scale) <= MAX_PIXELS:
-            break
-    if scale > 1 and min(width, height) >= scale:
+    fitting = (n for n in (1, 2, 4, 8) if ceil(width / n) * ceil(height / n) <= MAX_PIXELS)
+    if 1 < (scale := next(fitting, 1)) <= min(width, height):
         picture.draft(None, (width // scale, height // scale))  # Only a JPEG heeds it.
     _check_size(picture, reading)
 
@@ -175,7 +174,7 @@ class _Reading:
     def too_many_pixels(self, count: str) -> InvalidRequestError:
         return self.refusal(
             f"has {count} pixels, but the limit is {MAX_PIXELS:,} in all and {MAX_SIDE:,} on a "
-            "side; scale it down, or send it as a JPEG file, which may have more"
+            "side; scale it down (a JPEG file may have 64 times as many)"
         )
 
     @contextlib.contextmanager

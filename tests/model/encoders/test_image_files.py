@@ -1,0 +1,337 @@
+"""Pictures as people have them give the pixels of the clean picture, or an error with the cause."""
+
+import io
+import random
+import struct
+import subprocess
+import sys
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+
+from triolet import InvalidRequestError
+from triolet._protocol import UNLIMITED
+from triolet.model._encoders.vision import _files
+from triolet.model._encoders.vision._files import DECODE_BYTES, decode, open_image
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
+COLORS = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
+COLORS[0] = 255
+CLEAN = Image.fromarray(COLORS).resize((560, 400), Image.Resampling.NEAREST)  # It has two strips.
+GRAY = CLEAN.convert("L")
+IS_WHITE = (np.asarray(CLEAN) == 255).all(axis=2)
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def saved(image, format, **options):
+    if format == "AVIF":
+        options = {"speed": 10, "quality": 95, "subsampling": "4:4:4"} | options
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def pixels(image, allowance=UNLIMITED):
+    file = open_image(image, "it", allowance)
+    decoded = decode(file, "it", allowance)
+    assert (decoded.mode, decoded.size) == ("RGB", (file.width, file.height))
+    return np.asarray(decoded, dtype=int)
+
+
+def distance(image, expected=CLEAN):
+    return np.abs(pixels(image) - np.asarray(expected.convert("RGB"))).mean()
+
+
+def refusal(image):
+    with pytest.raises(InvalidRequestError) as caught:
+        pixels(image)
+    assert caught.value.param == "it"
+    return str(caught.value)
+
+
+def exif(orientation):
+    (data := Image.Exif())[0x0112] = orientation
+    return data
+
+
+def chunk(kind, data):
+    return struct.pack(f">I4s{len(data)}sI", len(data), kind, data, zlib.crc32(kind + data))
+
+
+def png(width, height, depth, kind, rows=b"", *others):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, kind, 0, 0, 0))
+    ending = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + header + b"".join(others) + ending
+
+
+def with_hole():
+    """What is white in the clean picture is black here, and transparent."""
+    values = np.array(CLEAN.convert("RGBA"))
+    values[IS_WHITE] = 0
+    return Image.fromarray(values)
+
+
+def with_palette_hole(format):
+    image = with_hole().convert("RGB").quantize(256)
+    return saved(image, format, transparency=image.getpixel((0, 0)))
+
+
+def animation(format, **options):
+    others = [ImageOps.invert(CLEAN).quantize(256).convert("RGB")]
+    return saved(CLEAN, format, save_all=True, append_images=others, **options)
+
+
+def deep_png():
+    rows = (np.asarray(CLEAN).astype(">u2") * np.uint16(257)).astype(">u2")
+    return png(*CLEAN.size, 16, 2, b"".join(b"\0" + row.tobytes() for row in rows))
+
+
+LOSSLESS = {
+    "PNG": lambda: saved(CLEAN, "PNG"),
+    "PNG with sRGB's profile": lambda: saved(CLEAN, "PNG", icc_profile=SRGB),
+    "PNG with a damaged profile": lambda: saved(CLEAN, "PNG", icc_profile=b"nonsense"),
+    "PNG with alpha": lambda: saved(with_hole(), "PNG"),
+    "PNG with a palette": lambda: with_palette_hole("PNG"),
+    "PNG with a color key": lambda: saved(with_hole().convert("RGB"), "PNG", transparency=(0,) * 3),
+    "PNG of 16 bits": deep_png,
+    "animated PNG": lambda: animation("PNG", disposal=1),
+    "GIF": lambda: with_palette_hole("GIF"),
+    "animated GIF": lambda: animation("GIF", disposal=2),
+    "WebP with alpha": lambda: saved(with_hole(), "WEBP", lossless=True),
+    "animated WebP": lambda: animation("WEBP", lossless=True),
+    "BMP": lambda: saved(CLEAN, "BMP"),
+    "TIFF of two pages": lambda: animation("TIFF", compression="tiff_lzw"),
+    "TIFF in CMYK": lambda: saved(CLEAN.convert("CMYK"), "TIFF"),
+}
+LOSSY = {
+    "progressive JPEG": lambda: saved(CLEAN, "JPEG", progressive=True, quality=95),
+    "JPEG in CMYK": lambda: saved(CLEAN.convert("CMYK"), "JPEG", quality=95),
+    "JPEG with a video after it": lambda: saved(CLEAN, "JPEG", quality=95) + b"\0\0\0\x18ftypmp42",
+    "JPEG with damaged EXIF": lambda: saved(CLEAN, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\xff"),
+    "MPO": lambda: animation("MPO", quality=95),
+    "WebP": lambda: saved(CLEAN, "WEBP", quality=95),
+    "AVIF with alpha": lambda: saved(with_hole(), "AVIF"),
+}
+
+
+@pytest.mark.parametrize("name", [*LOSSLESS, *LOSSY])
+def test_a_file_gives_the_clean_picture_and_so_does_its_pil_image(name):
+    data = (LOSSLESS | LOSSY)[name]()
+    assert distance(data) <= (0 if name in LOSSLESS else 2)
+    with warnings.catch_warnings(action="ignore"):
+        image = Image.open(io.BytesIO(data))
+    assert (pixels(image) == pixels(data)).all()
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_photo_is_turned_upright(format, orientation):
+    data = saved(CLEAN, format, exif=exif(orientation), method=0)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert (upright.width < upright.height) == (5 <= orientation <= 8)
+    assert distance(data, upright) == distance(Image.open(io.BytesIO(data)), upright) == 0
+
+
+def test_a_png_may_have_its_exif_after_the_pixels():
+    data = saved(CLEAN.transpose(Image.Transpose.ROTATE_90), "PNG")
+    assert distance(data[:-12] + chunk(b"eXIf", exif(6).tobytes()[6:]) + data[-12:]) == 0
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_16_bits_of_gray_are_scaled(format):
+    deep = Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257)
+    assert distance(saved(deep, format), GRAY) == 0
+
+
+@pytest.mark.parametrize(
+    ("depth", "kind", "row", "key"),
+    [
+        (2, 0, b"\x40", b"\0\1"),
+        (16, 0, b"\x12\x34\0\0", b"\x12\x34"),
+        (16, 2, b"\x12\x34" * 3 + b"\0" * 6, b"\x12\x34" * 3),
+    ],
+)
+def test_a_transparent_color_is_white_at_any_depth(depth, kind, row, key):
+    data = png(2, 1, depth, kind, b"\0" + row, chunk(b"tRNS", key))
+    assert pixels(data).tolist() == [[[255] * 3, [0] * 3]]
+
+
+@pytest.mark.parametrize("mode", sorted(set(Image.MODES) - {"1"}))
+def test_a_pil_image_may_have_any_mode_and_is_not_changed(mode):
+    if mode.startswith("I;16"):
+        image = Image.frombytes(mode, GRAY.size, np.repeat(np.asarray(GRAY), 2).tobytes())
+    else:
+        first = {"La": "LA", "RGBa": "RGBA", "PA": "P"}.get(mode, mode)
+        image = (GRAY if mode in ("F", "I", "P", "PA") else CLEAN).convert(first).convert(mode)
+    before = image.tobytes(), dict(image.info)
+    is_gray = mode[0] in "FIP" or mode in ("L", "LA", "La")
+    assert distance(image, GRAY if is_gray else CLEAN) < 1.5
+    assert (image.tobytes(), image.info) == before
+
+
+def test_floats_may_run_from_0_to_1():
+    assert distance(Image.fromarray(np.asarray(GRAY, dtype=np.float32) / 255), GRAY) == 0
+
+
+def test_the_colors_of_a_profile_are_brought_to_srgb():
+    swapped = SRGB.replace(b"rXYZ", b"????").replace(b"gXYZ", b"rXYZ").replace(b"????", b"gXYZ")
+    red, green, blue = CLEAN.split()
+    image = Image.merge("RGB", (green, red, blue))
+    assert distance(saved(image, "PNG", icc_profile=swapped)) < 0.5
+
+
+def test_inks_are_read_by_their_profile():
+    """On this press, the first ink prints black, and the others print nothing."""
+    identity = struct.pack(">9i", *(65536 * (each % 4 == 0) for each in range(9)))
+    curve, corners = bytes(range(256)), b"\xff\x80\x80" * 8 + b"\0\x80\x80" * 8
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + curve * 4 + corners + curve * 3
+    header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + SRGB[24:128]
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    for inks, color in ((255, 0, 0, 0), "black"), ((0, 255, 255, 0), "white"):
+        data = saved(Image.new("CMYK", (8, 8), inks), "JPEG", icc_profile=profile)
+        assert distance(data, Image.new("RGB", (8, 8), color)) <= 1
+
+
+@pytest.mark.parametrize(("limit", "size"), [(224_000, 560), (223_999, 280), (3500, 70)])
+def test_a_jpeg_past_the_limit_is_decoded_smaller(monkeypatch, limit, size):
+    monkeypatch.setattr(_files, "MAX_PIXELS", limit)
+    data = saved(CLEAN.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif(6), subsampling=0)
+    assert distance(data, CLEAN.reduce(560 // size)) < 2
+
+
+def jpeg_that_claims(width, height, **options):
+    data = saved(CLEAN, "JPEG", **options)
+    return data.replace(struct.pack(">BHH", 8, 400, 560), struct.pack(">BHH", 8, height, width))
+
+
+def test_a_phones_200_megapixels_pass_the_check():
+    file = open_image(jpeg_that_claims(16320, 12240), "it", UNLIMITED)
+    assert (file.width, file.height, file.media_type) == (4080, 3060, "image/jpeg")
+
+
+def gif_that_claims(side):
+    return saved(CLEAN, "GIF").replace(struct.pack("<HH", 560, 400), struct.pack("<HH", side, side))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: b"", "an empty file"),
+        (lambda: b"Hello", "not an image of a known format; send one of JPEG, PNG"),
+        (lambda: b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (lambda: b'<?xml version="1.0"?>\n<svg/>', "SVG"),
+        (lambda: b"<!DOCTYPE html>", "HTML"),
+        (lambda: saved(CLEAN, "PDF"), "PDF"),
+        (lambda: saved(CLEAN, "EPS"), "PostScript"),
+        (lambda: saved(CLEAN, "PPM"), "not an image of a known format"),
+        (lambda: "cat.jpg", "but is str"),
+        (lambda: Image.new("RGB", (0, 5)), "no pixels"),
+        (lambda: Image.new("1", (5000, 4000)), "5000 x 4000 pixels, but the limit is 16,777,216"),
+        (lambda: png(4097, 4096, 8, 2), "4097 x 4096 pixels"),
+        (lambda: png(70_000, 1, 8, 2), "65,535 on a side"),
+        (lambda: gif_that_claims(10_000), "10000 x 10000 pixels"),
+        (lambda: jpeg_that_claims(65000, 65000), "65000 x 65000 pixels"),
+        (lambda: jpeg_that_claims(16320, 12240, progressive=True), "this progressive JPEG file"),
+        (lambda: b"\xff\xd8" + b"\xff\xfe\0\2" * 50_000, "too many parts"),
+    ],
+)
+def test_what_cannot_be_taken_is_refused_by_its_header(make, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        open_image(make(), "it", UNLIMITED)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_damaged_file_is_an_error_of_the_request_or_else_a_picture(format):
+    data, rng = saved(CLEAN.reduce(8), format, exif=exif(6)), random.Random(0)
+    for share in (0.3, 0.6, 0.9):
+        assert "cut short" in refusal(data[: int(share * len(data))])
+    outcomes = set()
+    for _ in range(150):
+        damaged = bytearray(data)
+        damaged[rng.randrange(min(len(data), 900))] = rng.randrange(256)
+        try:
+            outcomes.add(open_image(bytes(damaged), "it", UNLIMITED).width > 0)
+            pixels(bytes(damaged))
+        except InvalidRequestError as error:
+            outcomes.add(error.param)
+    assert outcomes <= {True, "it"}
+
+
+def test_warnings_outside_the_decoder_are_left_alone():
+    pixels(saved(CLEAN, "PNG"))
+    with pytest.raises(UserWarning):
+        warnings.warn("Mine.", stacklevel=1)
+
+
+def test_the_texts_of_a_png_are_not_unpacked():
+    (texts := PngImagePlugin.PngInfo()).add_text("workflow", "x" * 2**22, zip=True)
+    assert distance(saved(CLEAN, "PNG", pnginfo=texts)) == 0
+
+
+class Leaving:
+    """Raises an error that Pillow would take for its own, at the given call."""
+
+    def __init__(self, calls):
+        self.calls = calls
+
+    def pause(self, *size):
+        self.calls -= 1
+        if self.calls < 0:
+            raise IndexError("left")
+
+    reserve = pause
+
+
+@pytest.mark.parametrize("format", [*FORMATS, None])
+def test_leaving_gets_through_at_every_pause(format):
+    image = saved(CLEAN, format) if format else CLEAN
+    pixels(image, staying := Leaving(1000))
+    num_calls = 1000 - staying.calls
+    assert num_calls >= 5
+    for calls in range(num_calls):
+        with pytest.raises(IndexError, match="left"):
+            pixels(image, Leaving(calls))
+
+
+MEASURE = """
+import ctypes, pathlib, re, sys
+from triolet.model._encoders.vision._files import decode, open_image
+
+ctypes.CDLL(None).mallopt(-3, 2**20)  # As the server does.
+
+def status(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+class Counting(list):
+    reserve = list.append
+    def pause(self): pass
+
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    file, reserved = open_image(path.read_bytes(), "it", Counting()), Counting()
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    decode(file, "it", reserved)
+    print(path.name, status("VmHWM") - before, sum(reserved))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_decoding_takes_no_more_than_it_reserves(tmp_path):
+    large = with_hole().resize((2800, 2000), Image.Resampling.NEAREST)
+    files = {
+        "PNG": saved(large, "PNG", compress_level=1),
+        "JPEG": saved(large.convert("CMYK"), "JPEG", progressive=True),
+        "WEBP": saved(large, "WEBP", lossless=True, method=0, quality=0),
+        "TIFF": saved(large, "TIFF", compression="packbits", strip_size=2**30),
+        "AVIF": saved(large, "AVIF"),
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    lines = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path], text=True)
+    assert len(lines.splitlines()) == len(files)
+    for name, peak, reserved in map(str.split, lines.splitlines()):
+        assert int(reserved) / 3 < int(peak) <= int(reserved) <= DECODE_BYTES, name
