@@ -162,7 +162,7 @@ HISTORIES = {
 
 
 def prompt_of(template, messages, **options):
-    return template.render(read_chat(messages, options))
+    return template.render(read_chat(messages, options)[0])
 
 
 def lost_words(template, messages, tools):

@@ -12,11 +12,13 @@ from triolet._protocol import BLOCK_TOKENS, SpanResult
 from triolet._settings import RuntimeSettings
 from triolet.model._drafting._model import DraftedModel, DraftLimits
 from triolet.model._drafting._states import NUM_STATES
+from triolet.model._text.templates._images import number_images, take_marks
 from triolet.model._text.templates._template import ChatTemplate
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._runtime import Runtime
 
 END = 256  # Below it, a token is a byte.
+IMAGE = 0  # The token of a position that a tile fills.
 POISON = -1
 GARBLED = ord("?")
 
@@ -42,6 +44,18 @@ def expected_tokens(prompt, count, sampling):
     return history[len(prompt) :]
 
 
+def read_inputs(span):
+    """The span's tokens, with its embeddings in the place of those that it has one for."""
+    inputs = span.tokens[:]
+    for tile in span.media.tiles if span.media else ():
+        for position in range(tile.start, min(tile.end, len(inputs))):
+            inputs[position] = POISON
+    for embedded in span.media.embedded if span.media else ():
+        for position in range(embedded.start, min(embedded.end, len(inputs))):
+            inputs[position] = int(embedded.values[position - embedded.start])
+    return inputs
+
+
 class FakeTokenizer:
     vocab_size = 257
     end_tokens = frozenset({END})
@@ -49,15 +63,19 @@ class FakeTokenizer:
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>",
         {},
         is_token=lambda text: text == "</think>",
+        image_placeholder=chr(IMAGE),
     )
     reply_format = template.reply_format
     fill_in = None
     adds_space = False
 
     def encode(self, prompt, limit, allowance):
-        if not isinstance(prompt, str):
-            prompt = self.template.render(prompt)
-        return array("i", list(prompt.encode())) if len(prompt.encode()) <= limit else None
+        text = prompt if isinstance(prompt, str) else self.template.render(prompt)
+        text, numbers = take_marks(text)
+        tokens = array("i", list(text.encode()))
+        if numbers:
+            number_images(tokens, IMAGE, numbers, prompt.num_images)
+        return tokens if len(tokens) <= limit else None
 
     def token_bytes(self, token):
         return b"" if token == END else bytes([token])
@@ -66,7 +84,7 @@ class FakeTokenizer:
 
 
 class FakeModel:
-    """A position's "keys and values" are its token.
+    """A position's "keys and values" are its token, or its embedding if it is in an image.
 
     With *blocks_per_state* it is a hybrid, whose state is a checksum of the tokens so far. After a
     state that is wrong in any of its blocks, every draw is `GARBLED`.
@@ -87,9 +105,10 @@ class FakeModel:
         assert sum(len(span.tokens) - span.start for span in step.spans) <= self.max_step_tokens
         assert sum(span.num_draws for span in step.spans) <= self.max_step_draws
         for span, left in zip(step.spans, step.left, strict=True):
+            inputs = read_inputs(span)
             for position in range(span.start, len(span.tokens)):
                 block, slot = divmod(position, BLOCK_TOKENS)
-                self.blocks[span.blocks[block]][slot] = POISON if left else span.tokens[position]
+                self.blocks[span.blocks[block]][slot] = POISON if left else inputs[position]
         results = [self._draw(span) for span in step.spans]
         if self.blocks_per_state:
             return list(map(self._recur, step.spans, step.left, results))

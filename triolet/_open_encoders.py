@@ -86,7 +86,8 @@ class EncoderPlan:
             models[str(each.purpose)] = model
             message = "loaded the %s model %s: float32, cpu, texts of up to %d tokens"
             logger.info(message, each.purpose, each.name, model.encoder.max_tokens)
-        return Encoders(PassRunner(thread), **models) if models else None
+        embedding, rerank = models.get("embedding"), models.get("rerank")
+        return Encoders(PassRunner(thread), embedding, rerank) if models else None
 
 
 def _open(

@@ -19,10 +19,13 @@ from triolet._protocol._markup import (
     fill,
 )
 from triolet._protocol._prompts import (
+    IMAGE_MARK,
+    MAX_IMAGES,
     Chat,
     FillInFormat,
     Message,
     Tokenizer,
+    image_mark,
 )
 from triolet._protocol._steps import (
     BLOCK_TOKENS,
@@ -49,9 +52,11 @@ __all__ = [
     "BLOCK_TOKENS",
     "CALL_ID",
     "COUNTER",
+    "IMAGE_MARK",
     "JSON_TYPES",
     "KEY",
     "MAX_DRAFT_ROWS",
+    "MAX_IMAGES",
     "NAME",
     "UNLIMITED",
     "Allowance",
@@ -93,4 +98,5 @@ __all__ = [
     "count_accepted",
     "fill",
     "follow_reference",
+    "image_mark",
 ]

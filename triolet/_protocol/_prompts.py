@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -14,16 +15,28 @@ from triolet._protocol._steps import Ids
 
 Message: TypeAlias = Mapping[str, Any]
 
+MAX_IMAGES = 512  # In one chat.
+IMAGE_MARK = re.compile("[\ud900-\udaff]")  # These are surrogates, which are in no valid text.
+
+
+def image_mark(number: int) -> str:
+    """Return the character that stands for the image with this number in a message's text."""
+    return chr(0xD900 + number)
+
 
 @attrs.frozen(kw_only=True)
 class Chat:
-    """Holds checked messages and tools in OpenAI's shape, but with arguments as objects."""
+    """Holds checked messages and tools in OpenAI's shape, but with arguments as objects.
+
+    A message's content is always text, with an `image_mark` wherever it had an image.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = attrs.field(factory=dict)  # For the template.
     continues: bool = False  # Whether the reply goes on with the last message.
     reasoning_effort: str | None = None  # One of `_checks.EFFORTS`, or None for the default.
+    num_images: int = 0
 
 
 @attrs.frozen
@@ -55,6 +68,8 @@ class Tokenizer(Protocol):
 
     def encode(self, prompt: str | Chat, limit: int, allowance: Allowance) -> Ids | None:
         """Tokenize raw text or a chat. Return None as soon as it is known to be over *limit*.
+
+        The image with the number ``n`` becomes the one token ``~n``, which is negative.
 
         Raises:
             InvalidRequestError: If there is no chat template, or it refuses the messages.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import math
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from functools import partial
@@ -19,7 +18,6 @@ from triolet._checks import check_timeout
 from triolet._errors import (
     DeadlineError,
     GenerationError,
-    OverloadedError,
     RuntimeClosedError,
     TrioletError,
 )
@@ -27,7 +25,7 @@ from triolet._nurseries import unwrap_lone_exception
 from triolet._protocol import Floats, Message, Model, Tokenizer
 from triolet._settings import RuntimeSettings
 from triolet._system._memory import resident_bytes
-from triolet.runtime._budget._buffers import Account, Buffers, Reservation
+from triolet.runtime._budget._buffers import Buffers, Reservation
 from triolet.runtime._budget._division import BudgetDivision
 from triolet.runtime._budget._workspace import Workspace
 from triolet.runtime._cache._snapshots import make_cache
@@ -40,6 +38,8 @@ from triolet.runtime._encoding._texts import Texts
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._scheduler import Scheduler
 from triolet.runtime._engine._worker import ModelThread, Worker
+from triolet.runtime._images._feeding import ImageFeeder
+from triolet.runtime._images._reading import ImageReader
 from triolet.runtime._input._continuation import Continuation
 from triolet.runtime._input._grammars import Grammars
 from triolet.runtime._input._options import (
@@ -58,8 +58,8 @@ from triolet.runtime._observe._statistics import (
     Usage,
 )
 from triolet.runtime._output._values import Reply
+from triolet.runtime._request._admission import Admission
 from triolet.runtime._request._conversation import Conversation
-from triolet.runtime._request._line import Line
 from triolet.runtime._request._request import Request
 from triolet.runtime._request._stream import Stream, read_whole_reply
 
@@ -121,17 +121,23 @@ class Runtime:
         self._tokenizer = tokenizer
         self._workspace = Workspace(division.workspace)
         self._grammars = Grammars(tokenizer, self._workspace)
-        self._prompts = (PromptReader if model.num_blocks else NoPrompts)(
-            tokenizer, defaults, max_context, division.pool_tokens, self._workspace
-        )
         self._encoders = encoders or Encoders(PassRunner(ModelThread()))
+        vision = self._encoders.vision
+        self._images = ImageFeeder(vision, self._engine, self._encoders.runner, self._workspace)
+        self._prompts = (PromptReader if model.num_blocks else NoPrompts)(
+            tokenizer,
+            defaults,
+            max_context,
+            division.pool_tokens,
+            self._workspace,
+            ImageReader(vision, self._cache, self._workspace),
+        )
         self._settings = settings
         self._division = division
         self._buffers = Buffers(division.buffers)
-        self._requests: set[Request | EncodingRequest] = set()
-        self._request_ended = trio.Event()
-        self._line = Line(self._line_may_try, lambda: bool(self._requests))
-        self._accepting = True
+        self._admission = Admission(
+            self._buffers, max_running=settings.max_running, max_waiting=settings.max_waiting
+        )
         self._nursery: trio.Nursery | None = None
         self.model = settings.served_model_name or name
         embedding, rerank = self._encoders.embedding, self._encoders.rerank
@@ -139,8 +145,9 @@ class Runtime:
         self.rerank_model = rerank.name if rerank else None
         self.limits = Limits(
             max_context=self._prompts.capacity,
-            max_requests=settings.max_running + settings.max_waiting,
+            max_requests=self._admission.max_requests,
             buffer_bytes=division.buffers,
+            max_image_tokens=vision.max_image_tokens if vision else 0,
             max_embedding_tokens=embedding.encoder.max_tokens if embedding else 0,
             max_dimensions=embedding.dimensions if embedding else 0,
             max_rerank_tokens=rerank.encoder.max_tokens if rerank else 0,
@@ -153,7 +160,7 @@ class Runtime:
     @property
     def accepting(self) -> bool:
         """False once it is draining or closed, or its engine has died."""
-        return self._accepting
+        return self._admission.is_accepting
 
     @asynccontextmanager
     async def stream(
@@ -182,12 +189,18 @@ class Runtime:
         with self._ledger.open(request_id) as entry:
             stream_options = take_stream_options(values, request_id, self._settings)
             request = Request(
-                self._engine, self._tiers, self._tokenizer, self._grammars, stream_options, entry
+                self._engine,
+                self._tiers,
+                self._tokenizer,
+                self._grammars,
+                self._images,
+                stream_options,
+                entry,
             )
             opening = partial(self._open, request, prompt, values)
-            waits = stream_options.wait_for_room
+            line, waits = self._admission.line, stream_options.wait_for_room
             with request.scope():
-                async with self._line.enter(request, opening) if waits else opening() as stream:
+                async with line.enter(request, opening) if waits else opening() as stream:
                     yield stream
 
     async def generate(self, prompt: Prompt | Continuation, **options: Unpack[Options]) -> Reply:
@@ -245,7 +258,7 @@ class Runtime:
         values = given(options)
         for name in values.keys() & attrs.fields_dict(StreamOptions):
             raise TypeError(f"{name} belongs to one stream; pass it to stream(), not to prepare()")
-        self._check_accepting()
+        self._admission.check_accepting()
         with self._buffers.open_account() as account, self._deadline(math.inf):
             start = await self._prompts.read(prompt, values, account)
             if constraint := start._options.constraint:
@@ -276,7 +289,7 @@ class Runtime:
 
     def statistics(self) -> Statistics:
         blocks = self._cache.statistics()
-        num_open = self._count_open()
+        num_open = self._admission.count_states()
         return Statistics(
             requests=RequestStatistics(
                 running=num_open["running"],
@@ -290,11 +303,12 @@ class Runtime:
             blocks=blocks,
             memory=MemoryStatistics(
                 budget_bytes=self._division.budget,
-                cached_bytes=blocks.cached * self._division.block_bytes,
+                cached_bytes=blocks.cached * self._division.block_bytes + self._cache.tails.used,
                 reserved_bytes=self._buffers.used
                 + self._buffers.yielding
                 + self._workspace.used
-                + self._encoders.runner.used,
+                + self._encoders.runner.used
+                + self._images.used,
                 rss_bytes=resident_bytes(),
             ),
             tokens=self._engine.scheduler.token_statistics(),
@@ -315,14 +329,14 @@ class Runtime:
 
         The lower tiers get what is left of that time to store the cached blocks.
         """
-        self._accepting = False
+        self._admission.is_accepting = False
         self._tiers.hurry()
         with trio.move_on_after(timeout):
-            await trio.lowlevel.checkpoint()
-            while self._requests:
-                await self._request_ended.wait()
+            await self._admission.wait_until_empty()
             await self._tiers.flush()
-        self._interrupt_all(RuntimeClosedError("the server shut down before the reply was whole"))
+        self._admission.interrupt_all(
+            RuntimeClosedError("the server shut down before the reply was whole")
+        )
 
     def reserve(
         self, size: int, *, give_way: Callable[[], None] | None = None
@@ -373,7 +387,7 @@ class Runtime:
             try:
                 await self._engine.run()
             except Exception as error:
-                self._interrupt_all(GenerationError(f"the engine died: {error!r}"))
+                self._admission.interrupt_all(GenerationError(f"the engine died: {error!r}"))
                 raise
 
         with unwrap_lone_exception():
@@ -384,12 +398,12 @@ class Runtime:
                 self._nursery = nursery
                 try:
                     yield
-                    if self._accepting:
-                        self._interrupt_all(RuntimeClosedError("the runtime has closed"))
+                    if self._admission.is_accepting:
+                        self._admission.interrupt_all(RuntimeClosedError("the runtime has closed"))
                         with trio.move_on_after(CLOSING_SECONDS):
                             await self._tiers.flush()
                 finally:
-                    self._interrupt_all(RuntimeClosedError("the runtime has closed"))
+                    self._admission.interrupt_all(RuntimeClosedError("the runtime has closed"))
                     self._nursery = None
                     nursery.cancel_scope.cancel()
 
@@ -397,7 +411,7 @@ class Runtime:
     async def _open(
         self, request: Request, prompt: Prompt | Continuation, options: Mapping[str, Any]
     ) -> AsyncIterator[Stream]:
-        with self._admit(request) as account:
+        with self._admission.admit(request) as account:
             await trio.lowlevel.checkpoint()
             start = await self._prompts.read(prompt, options, account)
             async with request.open(start, self.limits.max_context, account) as stream:
@@ -411,28 +425,8 @@ class Runtime:
             timeout = min(timeout, self._settings.request_timeout)
             texts = read()
             request = EncodingRequest(self._encoders.runner, self._workspace, entry, timeout)
-            with self._admit(request) as account:
+            with self._admission.admit(request) as account:
                 return await request.run(texts, account)
-
-    @contextmanager
-    def _admit(self, request: Request | EncodingRequest) -> Iterator[Account]:
-        self._check_accepting()
-        limit = self.limits.max_requests
-        # A paused request takes no place in the queue: a stalled reader must block nobody.
-        if len(self._requests) >= limit and self._count_queued() >= limit:
-            raise OverloadedError(
-                f"the queue is full, with {limit} requests running or waiting; retry shortly, or "
-                "raise --max-waiting (max_waiting= in Python)"
-            )
-        with self._buffers.open_account() as account:
-            self._requests.add(request)
-            try:
-                yield account
-            finally:
-                self._requests.remove(request)
-                self._request_ended.set()
-                self._request_ended = trio.Event()
-                self._line.notice_ended_request()
 
     @contextmanager
     def _deadline(self, timeout: float) -> Iterator[None]:
@@ -442,22 +436,3 @@ class Runtime:
             yield
         if scope.cancelled_caught:
             raise DeadlineError(f"the prompt was not ready after {timeout:g} s")
-
-    def _count_open(self) -> Counter[str]:
-        return Counter(request.state for request in self._requests | self._line.requests)
-
-    def _count_queued(self) -> int:
-        return sum(request.state in ("running", "waiting") for request in self._requests)
-
-    def _line_may_try(self) -> bool:
-        """It waits for a free seat, which leaves the queue to the requests that can't wait."""
-        return not self._accepting or self._count_queued() < self._settings.max_running
-
-    def _check_accepting(self) -> None:
-        if not self._accepting:
-            raise RuntimeClosedError("the runtime is shutting down and takes no new requests")
-
-    def _interrupt_all(self, error: TrioletError) -> None:
-        self._accepting = False
-        for request in self._requests:
-            request.interrupt(error)

@@ -56,7 +56,7 @@ async def scripted(tokenizer, reply):
 
 
 def prompt_of(tokenizer, messages, **options):
-    tokens = tokenizer.encode(read_chat(messages, options), 8192)
+    tokens = tokenizer.encode(read_chat(messages, options)[0], 8192)
     return tokens, b"".join(map(tokenizer.spell, tokens)).decode()
 
 

@@ -17,6 +17,7 @@ from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._files import read_optional_json
 from triolet.model._sources.gguf._metadata import Metadata
 from triolet.model._text._tokenizer import Tokenizer
+from triolet.model._text.templates._images import Placeholder
 
 _logger = logging.getLogger("triolet")
 
@@ -40,17 +41,23 @@ _UNSUPPORTED_OPTIONS = {
 _NO_DEFAULT = "{{ raise_exception('the model has templates by name, but no default one') }}"
 
 
-def load_text(checkpoint: Checkpoint, template: str | None) -> tuple[Tokenizer, dict[str, Any]]:
+def load_text(
+    checkpoint: Checkpoint, template: str | None, placeholder: Placeholder | None = None
+) -> tuple[Tokenizer, dict[str, Any]]:
     """Return a model's tokenizer, and the options that its makers recommend."""
     folder, vocab_size = checkpoint.folder, checkpoint.outline.vocab_size
     if checkpoint.gguf_metadata is not None:
         return _load_gguf_text(checkpoint.gguf_metadata, vocab_size, template)
-    tokenizer = load_tokenizer(folder, vocab_size, checkpoint.end_tokens, template)
+    tokenizer = load_tokenizer(folder, vocab_size, checkpoint.end_tokens, template, placeholder)
     return tokenizer, load_default_options(folder)
 
 
 def load_tokenizer(
-    folder: Path, vocab_size: int, end_tokens: frozenset[int], template: str | None = None
+    folder: Path,
+    vocab_size: int,
+    end_tokens: frozenset[int],
+    template: str | None = None,
+    placeholder: Placeholder | None = None,
 ) -> Tokenizer:
     """With *template*, a file's path or Jinja source, use that in place of the model's own."""
     file = folder / "tokenizer.json"
@@ -75,7 +82,7 @@ def load_tokenizer(
     end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocab_size)
     source = _find_template(folder, config) if template is None else _read_override(template)
     spellings = {name: token.content for name, token in named.items()}
-    return Tokenizer(inner, source, spellings, vocab_size, end_tokens)
+    return Tokenizer(inner, source, spellings, vocab_size, end_tokens, placeholder)
 
 
 def load_default_options(folder: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from triolet.model._text._windows import WindowedEncoder
 from triolet.model._text.formats._known import ALWAYS_SHOWN, HERMES
 from triolet.model._text.formats._writing import write_outline
 from triolet.model._text.grammars._compiler import GrammarCompiler
+from triolet.model._text.templates._images import Placeholder, number_images, take_marks
 from triolet.model._text.templates._template import ChatTemplate
 
 _logger = logging.getLogger("triolet")
@@ -37,6 +38,7 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         vocab_size: int,
         end_tokens: frozenset[int],
+        placeholder: Placeholder | None = None,
     ) -> None:
         """*source* is the chat template, which may use the *special_tokens* by name."""
         self.vocab_size = vocab_size
@@ -45,12 +47,17 @@ class Tokenizer:
         if source is not None:
             ends = filter(None, map(inner.id_to_token, sorted(end_tokens)))
             template = ChatTemplate(
-                source, special_tokens, list(ends), lambda text: inner.token_to_id(text) is not None
+                source,
+                special_tokens,
+                list(ends),
+                lambda text: inner.token_to_id(text) is not None,
+                placeholder.text if placeholder else "",
             )
         self.reply_format = template.reply_format if template else ReplyFormat(calls=HERMES)
         self.fill_in = find_fill_in(inner, vocab_size)
         self._inner = inner
         self._template = template
+        self._placeholder = placeholder
         self._controls = ControlGuard(inner)
         self._vocabulary = Vocabulary(
             inner, vocab_size, _find_markup(inner, self.reply_format) - end_tokens
@@ -113,7 +120,15 @@ class Tokenizer:
             return None
         allowance.reserve(TEMPLATE_COPIES * CHARACTER_BYTES * length)
         text = self._template.render(Chat(**fields), allowance)
-        return self._collect(self._encode_chat(text, allowance), limit, "messages", allowance)
+        numbers: list[int] = []
+        if prompt.num_images:
+            allowance.reserve(CHARACTER_BYTES * len(text))
+            text, numbers = take_marks(text)
+        tokens = self._collect(self._encode_chat(text, allowance), limit, "messages", allowance)
+        if prompt.num_images and tokens is not None:
+            assert self._placeholder is not None
+            number_images(tokens, self._placeholder.token, numbers, prompt.num_images)
+        return tokens
 
     def _encode_chat(self, text: str, allowance: Allowance) -> Iterable[Iterable[int]]:
         if (aliased := self._controls.for_twin(text, allowance)) is None:

@@ -3,13 +3,35 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import attrs
 
 from triolet._protocol import BLOCK_TOKENS, Ids
+from triolet.runtime._cache._tails import Tail
 from triolet.runtime._cache._trie import Node, Parent, PrefixCache, chain, digest_of
+
+
+@attrs.frozen
+class BlockKeys:
+    """Makes the keys of a sequence's blocks: their tokens, and a mark where an image starts."""
+
+    marks: Mapping[int, bytes] = attrs.field(factory=dict)  # By the index of the block.
+
+    def at(self, tokens: Ids, index: int) -> bytes:
+        own = tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
+        return own.tobytes() + self.marks.get(index, b"")
+
+    def of(self, tokens: Ids, start: int = 0) -> Iterator[bytes]:
+        """Yield the keys of all blocks that could be reused, from the one with this index on."""
+        return (self.at(tokens, index) for index in range(start, num_reusable(tokens)))
+
+    def marks_before(self, position: int) -> dict[int, bytes]:
+        return {i: mark for i, mark in self.marks.items() if i * BLOCK_TOKENS < position}
+
+
+TEXT_KEYS = BlockKeys()
 
 
 @attrs.frozen
@@ -39,10 +61,13 @@ class Lease:
     A `StateLease` adds the state of a model with recurrent layers.
     """
 
-    def __init__(self, cache: PrefixCache, namespace: bytes, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, cache: PrefixCache, namespace: bytes, clock: Callable[[], float], keys: BlockKeys
+    ) -> None:
         self.blocks = array("i")
         self._cache = cache
         self.namespace = namespace
+        self.keys = keys
         self._clock = clock
         self._shared: list[Node] = []
         self._times_emptied = 0
@@ -93,6 +118,14 @@ class Lease:
         for index in range(len(self._shared), num_computed // BLOCK_TOKENS):
             self._share(self._cache.publish(*self._next_key(tokens), self.blocks[index]))
 
+    def keep_tail(self, tail: Tail) -> None:
+        """Leave the embeddings of an image's last block with the shared block before it."""
+        self._cache.keep_tail(self._shared[tail[0].start // BLOCK_TOKENS - 1], tail)
+
+    def find_tail(self) -> Tail:
+        """Return the embeddings that were left with the last shared block, if any were."""
+        return self._cache.tails.find(self._last_shared)
+
     def empty(self) -> None:
         """Return every block. The lease stays open, so that a preempted reply can start again."""
         for block in self.blocks[len(self._shared) :]:
@@ -107,8 +140,8 @@ class Lease:
         """Adopt what the cache has of *tokens*, and claim the rest. Also return their digests."""
         self.adopt(tokens)
         indices = range(len(self._shared), num_reusable(tokens))
-        digest = digest_of(self._next_key(tokens)[0])
-        digests = (digest := chain(digest, block_key(tokens, index)) for index in indices)
+        digest = digest_of(self._last_shared)
+        digests = (digest := chain(digest, key) for key in self.keys.of(tokens, indices.start))
         return Claim(indices, self._times_emptied), digests
 
     def blocks_to_fill(self, claim: Claim) -> dict[int, int]:
@@ -130,9 +163,12 @@ class Lease:
             and claim.indices.stop <= len(self.blocks)
         )
 
+    @property
+    def _last_shared(self) -> Parent:
+        return self._shared[-1] if self._shared else self.namespace
+
     def _next_key(self, tokens: Ids) -> tuple[Parent, bytes]:
-        parent = self._shared[-1] if self._shared else self.namespace
-        return parent, block_key(tokens, len(self._shared))
+        return self._last_shared, self.keys.at(tokens, len(self._shared))
 
     def _share(self, node: Node) -> None:
         index = len(self._shared)
@@ -146,7 +182,3 @@ class Lease:
 
 def num_reusable(tokens: Ids) -> int:
     return (len(tokens) - 1) // BLOCK_TOKENS
-
-
-def block_key(tokens: Ids, index: int) -> bytes:
-    return tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()

@@ -84,9 +84,6 @@ class SnapshotCache(PrefixCache):
     def nodes(self) -> Iterable[Node]:
         return itertools.chain(super().nodes(), *(each.pieces for each in self._snapshots.values()))
 
-    def find(self, parent: Parent, tokens: bytes) -> Node | None:
-        return self._nodes.get((parent, tokens))
-
     def count_children(self, node: Node) -> int:
         return self._num_children[node]
 

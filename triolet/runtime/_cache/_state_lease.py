@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Callable, Iterator
 
 from triolet._protocol import BLOCK_TOKENS, Ids, StateBlocks
-from triolet.runtime._cache._lease import Claim, Lease, block_key, num_reusable
+from triolet.runtime._cache._lease import TEXT_KEYS, BlockKeys, Claim, Lease
 from triolet.runtime._cache._snapshots import Snapshot, SnapshotCache, piece_digest
-from triolet.runtime._cache._trie import Node, Parent, PrefixCache
+from triolet.runtime._cache._trie import Node, PrefixCache
 
 
 class StateLease(Lease):
@@ -27,8 +27,10 @@ class StateLease(Lease):
 
     _cache: SnapshotCache
 
-    def __init__(self, cache: SnapshotCache, namespace: bytes, clock: Callable[[], float]) -> None:
-        super().__init__(cache, namespace, clock)
+    def __init__(
+        self, cache: SnapshotCache, namespace: bytes, clock: Callable[[], float], keys: BlockKeys
+    ) -> None:
+        super().__init__(cache, namespace, clock, keys)
         self.blocks_per_state = cache.blocks_per_state
         self.state = array("i")  # It is replaced and never changed, since a step may have it.
         self._state_position: int | None = None  # None while the own state may hold anything.
@@ -160,13 +162,7 @@ class StateLease(Lease):
 
     def _cached_path(self, tokens: Ids) -> list[Node]:
         """Return the nodes that continue the shared ones, without holding them."""
-        path: list[Node] = []
-        parent: Parent = self._shared[-1] if self._shared else self.namespace
-        for index in range(len(self._shared), num_reusable(tokens)):
-            if (node := self._cache.find(parent, block_key(tokens, index))) is None:
-                break
-            path.append(parent := node)
-        return path
+        return self._cache.follow(self._last_shared, self.keys.of(tokens, len(self._shared)))
 
     def _count_missing(self, num_tokens: int) -> int:
         num_for_state = self.blocks_per_state - len(self.state)
@@ -196,8 +192,10 @@ class StateLease(Lease):
             self._source = None
 
 
-def make_lease(cache: PrefixCache, namespace: bytes, clock: Callable[[], float]) -> Lease:
+def make_lease(
+    cache: PrefixCache, namespace: bytes, clock: Callable[[], float], keys: BlockKeys = TEXT_KEYS
+) -> Lease:
     """Return a lease of the kind that suits the cache."""
     if isinstance(cache, SnapshotCache):
-        return StateLease(cache, namespace, clock)
-    return Lease(cache, namespace, clock)
+        return StateLease(cache, namespace, clock, keys)
+    return Lease(cache, namespace, clock, keys)

@@ -18,6 +18,7 @@ from typing import TypeAlias
 import attrs
 
 from triolet.runtime._cache._pool import BlockPool
+from triolet.runtime._cache._tails import Tail, Tails
 from triolet.runtime._observe._statistics import BlockStatistics
 
 
@@ -52,7 +53,7 @@ class Backlog:
 
 
 class PrefixCache:
-    """A trie of full blocks, keyed by exact token ids.
+    """A trie of full blocks, keyed by exact token ids and by the images among them.
 
     Invariants:
         1. Whoever holds a node holds all its ancestors, and releases them last.
@@ -64,6 +65,7 @@ class PrefixCache:
     def __init__(self, pool: BlockPool, *, max_idle: int, ttl: float) -> None:
         self.pool = pool
         self.backlogs: list[Backlog] = []
+        self.tails = Tails()
         self._max_idle = max_idle
         self._ttl = ttl
         self._nodes: dict[tuple[Parent, bytes], Node] = {}
@@ -89,6 +91,19 @@ class PrefixCache:
         if not self.pool.num_free:
             self._evict()
         return self.pool.take()
+
+    def follow(self, parent: Parent, keys: Iterable[bytes]) -> list[Node]:
+        """Return the nodes that these keys lead to from *parent*, without holding them."""
+        path: list[Node] = []
+        for key in keys:
+            if (node := self._nodes.get((parent, key))) is None:
+                break
+            path.append(parent := node)
+        return path
+
+    def keep_tail(self, node: Node, tail: Tail) -> None:
+        if self._is_listed(node):
+            self.tails.keep(node, tail)
 
     def hold(self, parent: Parent, tokens: bytes) -> Node | None:
         node = self._nodes.get((parent, tokens))
@@ -136,6 +151,7 @@ class PrefixCache:
         while self.num_idle:
             self._evict()
         self._nodes.clear()
+        self.tails.clear()
         for backlog in self.backlogs:
             backlog.nodes.clear()
         return num_freed
@@ -159,6 +175,7 @@ class PrefixCache:
 
     def _unlist(self, node: Node) -> None:
         del self._nodes[node.key]
+        self.tails.drop(node)
         self._cancel_writes(node)
 
     def _cancel_writes(self, node: Node) -> None:

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from triolet._errors import DeadlineError, InvalidRequestError, TrioletError
-from triolet._protocol import Floats, TextEncoder
+from triolet._protocol import Floats, TextEncoder, Vision
 from triolet.runtime._budget._buffers import Account
 from triolet.runtime._budget._division import REQUEST_BYTES
 from triolet.runtime._budget._workspace import Workspace
@@ -28,6 +28,7 @@ class Encoders:
     runner: PassRunner
     embedding: TextEncoder | None = None
     rerank: TextEncoder | None = None
+    vision: Vision | None = None
 
     def texts_to_embed(
         self, texts: object, truncate: object, prompt_name: object, dimensions: object

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
@@ -29,7 +29,7 @@ class Engine:
         self.scheduler = scheduler
         self.worker = worker
         self._listeners: dict[Sequence, Callable[[], None]] = {}
-        self._seat_waiters: dict[Sequence, trio.Event] = {}
+        self._waiters: dict[trio.Event, Callable[[], bool]] = {}
         self._plan: Plan | None = None  # The step that is running.
         self._step_over = trio.Event()
         self._wakeup = trio.Event()
@@ -42,6 +42,8 @@ class Engine:
     @asynccontextmanager
     async def compute(self, sequence: Sequence, on_step: Callable[[], None]) -> AsyncIterator[None]:
         """Advance *sequence* inside the ``async with``, and call *on_step* after each step.
+
+        It is also called in place of a step, whenever the sequence awaits a tile of an image.
 
         Cancellation:
             Leaving raises the sequence's flag and waits, shielded, until no step uses its blocks.
@@ -60,14 +62,13 @@ class Engine:
                         await self._step_over.wait()
                 self.wake()
 
-    async def wait_for_seat(self, sequence: Sequence) -> None:
-        """Return once a plan has given *sequence* a seat, which a later plan may take again."""
-        if not sequence.is_seated:
-            self._seat_waiters[sequence] = seated = trio.Event()
-            try:
-                await seated.wait()
-            finally:
-                del self._seat_waiters[sequence]
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Return once *condition* has held after a plan. A later plan may have undone that."""
+        self._waiters[met := trio.Event()] = condition
+        try:
+            await met.wait()
+        finally:
+            del self._waiters[met]
 
     def wake(self) -> None:
         """Plan again: a sequence can run, or blocks have been freed."""
@@ -77,9 +78,7 @@ class Engine:
     async def run(self) -> NoReturn:
         while True:
             self._plan = self.scheduler.plan(trio.current_time())
-            for sequence, seated in self._seat_waiters.items():
-                if sequence.is_seated:
-                    seated.set()
+            self._announce_plan()
             if self._plan is None:
                 await self._rest()  # No checkpoint since plan(), so no wake-up is lost.
                 continue
@@ -89,6 +88,17 @@ class Engine:
             finally:
                 self._plan = None
                 self._step_over.set()  # Also on failure, or leaving requests would wait forever.
+
+    def _announce_plan(self) -> None:
+        for met, condition in self._waiters.items():
+            if condition():
+                met.set()
+        self._notify(self.scheduler.awaiting_tiles)
+
+    def _notify(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if on_step := self._listeners.get(sequence):
+                on_step()
 
     async def _step(self, plan: Plan) -> None:
         started = trio.current_time()
@@ -101,9 +111,7 @@ class Engine:
             self.scheduler.fail(plan, f"{type(error).__name__}: {error}")
         else:
             self.scheduler.commit(plan, results, trio.current_time() - started)
-        for sequence in plan.sequences:
-            if on_step := self._listeners.get(sequence):
-                on_step()
+        self._notify(plan.sequences)
 
     async def _rest(self) -> None:
         """Sleep until there is work, and meanwhile give back the memory of what is free."""

@@ -27,10 +27,12 @@ def mark_forks(sequence: Sequence, seated: Iterable[Sequence], end_tokens: froze
         return
     prompt = sequence.tokens[: sequence.num_prompt_tokens]
     departure, num_branches = sequence.lease.find_departure(sequence.reusable_tokens())
+    # An earlier snapshot can't stand in for the one at an image's end, without a pass of the tower.
+    needed = {it.last_boundary for it in sequence.supply.images} if sequence.supply else set()
+    needed |= {departure} if num_branches > 1 else set()
     sequence.forks, latest = set(), sequence.num_computed
-    for position in sorted([*_message_ends(prompt, end_tokens), departure]):
-        is_popular = position == departure and num_branches > 1
-        if position - latest > (0 if is_popular else NEAR_TOKENS):
+    for position in sorted({*_message_ends(prompt, end_tokens), departure, *needed}):
+        if position - latest > (0 if position in needed else NEAR_TOKENS):
             latest = position - position % BLOCK_TOKENS
             sequence.forks.add(latest)
     _share_a_fork(sequence, seated)
@@ -43,10 +45,10 @@ def is_at_fork(sequence: Sequence) -> bool:
 def tokens_to_fork(sequence: Sequence) -> int:
     """Return how many of the missing tokens one span may compute."""
     if not sequence.lease.can_snapshot:
-        return sequence.num_missing
+        return sequence.num_ready
     start = sequence.num_computed
     distances = [fork - start for fork in sequence.forks if fork > start]
-    return min(sequence.num_missing, LONG_INTERVAL - start % LONG_INTERVAL, *distances)
+    return min(sequence.num_ready, LONG_INTERVAL - start % LONG_INTERVAL, *distances)
 
 
 def align_chunk(sequence: Sequence, size: int) -> int:
@@ -126,4 +128,5 @@ def _begin_alike(sequence: Sequence, other: Sequence, length: int) -> bool:
         sequence.lease.namespace == other.lease.namespace
         and sequence.tokens[last_block] == other.tokens[last_block]
         and sequence.tokens[:length] == other.tokens[:length]
+        and sequence.lease.keys.marks_before(length) == other.lease.keys.marks_before(length)
     )

@@ -10,6 +10,9 @@
 3. Every decoding sequence gets one token. Prompts share what time is left, and if the step is
    still small, drafts fill it.
 
+A sequence that has reached a tile of an image keeps its seat, but is left out of steps until its
+generation task has had that tile encoded.
+
 A hybrid's state can't be rewound. So a sequence whose state is spoiled, or has run ahead of its
 tokens, is preempted too, and goes on from its deepest snapshot.
 """
@@ -63,6 +66,7 @@ class Scheduler:
         end_tokens: frozenset[int],
     ) -> None:
         self.cache = cache
+        self.awaiting_tiles: list[Sequence] = []  # Those that the last plan left out for that.
         self._end_tokens = end_tokens
         self._max_running = max_running
         self._max_tokens = model.max_step_tokens
@@ -92,7 +96,8 @@ class Scheduler:
         self.cache.expire(now)
         self._grow_seated()
         running = [each for each in self._fill_seats(now) if each.state is State.RUNNING]
-        if not running:
+        self.awaiting_tiles = [each for each in running if each.supply and self._lacks_tile(each)]
+        if not (running := [each for each in running if each not in self.awaiting_tiles]):
             return None
         if suspect := next((each for each in running if each in self._suspects), None):
             running = [suspect]
@@ -206,6 +211,14 @@ class Scheduler:
         sequence.num_computed = max(sequence.num_computed, num_shared)
         sequence.num_reached = max(sequence.num_reached, num_shared)
 
+    def _lacks_tile(self, sequence: Sequence) -> bool:
+        """Take what the cache now has of its images, and say whether it needs the tower next."""
+        assert sequence.supply is not None
+        if sequence.num_computed < sequence.supply.end:
+            self._skip_to(sequence, sequence.adopt_prefix())
+            sequence.supply.catch_up(sequence.lease, sequence.num_computed)
+        return sequence.awaits_tile
+
     def _share_step(self, seated: list[Sequence]) -> Plan:
         decoding = [sequence for sequence in seated if sequence.num_missing == 1]
         prefilling = [sequence for sequence in seated if sequence.num_missing > 1]
@@ -304,3 +317,5 @@ class Scheduler:
         sequence.num_computed = min(len(sequence.tokens) - 1, len(span.tokens) + len(result.draft))
         sequence.num_reached = max(sequence.num_reached, sequence.num_computed)
         sequence.lease.publish(sequence.tokens, sequence.num_computed)
+        if sequence.supply is not None:
+            sequence.supply.catch_up(sequence.lease, sequence.num_computed)

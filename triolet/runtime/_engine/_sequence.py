@@ -11,6 +11,7 @@ from triolet.runtime._cache._lease import Lease
 from triolet.runtime._engine._drafts import Drafter
 from triolet.runtime._engine._score_table import ScoreTable
 from triolet.runtime._engine._states import SEATED, SEEKING_SEAT, Event, Lifecycle, State
+from triolet.runtime._images._supply import Supply
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -35,6 +36,7 @@ class Sequence:
     sampling: Sampling
     lease: Lease
     scores: ScoreTable | None = None
+    supply: Supply | None = None  # If the prompt has images.
     lifecycle: Lifecycle = attrs.field(factory=Lifecycle)
 
     # The generation task sets this, and only while no step can include the sequence.
@@ -69,6 +71,17 @@ class Sequence:
     @property
     def num_missing(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def num_ready(self) -> int:
+        """How many of the missing tokens come before the first that lacks its image's embedding."""
+        lacking = self.supply.first_lacking(self.num_computed) if self.supply else None
+        return self.num_missing if lacking is None else lacking - self.num_computed
+
+    @property
+    def awaits_tile(self) -> bool:
+        """Whether it could take a step, if the tower had encoded its next position."""
+        return self.supply is not None and self.state is State.RUNNING and not self.num_ready
 
     @property
     def first_draw(self) -> int:

@@ -31,6 +31,7 @@ def make_span(sequence: Sequence, tokens: Ids, drafting: DraftRequest | None = N
         drafting=drafting,
         num_drafted=max(0, len(tokens) - len(sequence.tokens)),
         state=state,
+        media=sequence.supply.media if sequence.supply else None,
     )
 
 

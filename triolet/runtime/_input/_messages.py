@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from triolet._checks import (
     EFFORTS,
@@ -18,7 +18,8 @@ from triolet._checks import (
     describe,
 )
 from triolet._errors import InvalidRequestError
-from triolet._protocol import UNLIMITED, Allowance, Chat
+from triolet._protocol import MAX_IMAGES, UNLIMITED, Allowance, Chat, image_mark
+from triolet.runtime._images._parts import ImagePart, find_image
 from triolet.runtime._input._constraints import MAX_TOOLS, read_tools
 
 MAX_MESSAGES = 10_000
@@ -27,6 +28,9 @@ VALUE_BYTES = 128  # About what a parsed JSON value takes, apart from its text.
 VALUE_CHARACTERS = 20  # Checking and rendering a value takes as long as this much text.
 MAX_GUESSED_VALUES = 2000  # A prompt with more is long, whatever they hold.
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
+
+Part: TypeAlias = object
+"""A text, an image as bytes, a path or a PIL image, or an object with a ``type``."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -37,6 +41,8 @@ def rough_length(prompt: object, options: Mapping[str, Any]) -> int:
     for value in values:  # The list grows meanwhile.
         if isinstance(value, str):
             length += len(value)
+        elif isinstance(value, dict) and value.get("type") in ("image", "image_url"):
+            length += VALUE_CHARACTERS  # Its data is left to a chore of its own.
         elif isinstance(value, dict | list | tuple):
             length += VALUE_CHARACTERS * len(value)
             members = value.values() if isinstance(value, dict) else value
@@ -44,8 +50,12 @@ def rough_length(prompt: object, options: Mapping[str, Any]) -> int:
     return length
 
 
-def read_chat(prompt: object, options: Mapping[str, Any], allowance: Allowance = UNLIMITED) -> Chat:
+def read_chat(
+    prompt: object, options: Mapping[str, Any], allowance: Allowance = UNLIMITED
+) -> tuple[Chat, list[ImagePart]]:
+    """Return the chat, and the images that the marks in its text stand for."""
     messages = read_messages(prompt, allowance)
+    images = _take_images(messages)
     functions = [call["function"] for each in messages for call in each.get("tool_calls", ())]
     num_values = sum(each["arguments"].count(mark) for each in functions for mark in "[{,")
     if num_values > MAX_ARGUMENT_VALUES:
@@ -70,18 +80,39 @@ def read_chat(prompt: object, options: Mapping[str, Any], allowance: Allowance =
     if (effort := options.get("reasoning_effort")) not in (None, *EFFORTS):
         complaint = f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {describe(effort)}"
         raise InvalidRequestError(complaint, "reasoning_effort")
-    return Chat(
+    chat = Chat(
         messages=messages,
         tools=tools,
         variables=variables,
         continues=continues,
         reasoning_effort=effort,
+        num_images=len(images),
     )
+    return chat, images
 
 
 def read_messages(messages: object, allowance: Allowance = UNLIMITED) -> list[dict[str, Any]]:
+    """A message's content becomes one text, or with images a list of texts and `ImagePart`."""
     checked = enumerate(check_list("messages", messages, MAX_MESSAGES))
     return [_read_message(f"messages[{index}]", each, allowance) for index, each in checked]
+
+
+def _take_images(messages: list[dict[str, Any]]) -> list[ImagePart]:
+    """Make every content one text, with a mark in the place of each image."""
+    images: list[ImagePart] = []
+
+    def as_text(part: str | ImagePart) -> str:
+        if isinstance(part, str):
+            return part
+        if len(images) == MAX_IMAGES:
+            raise InvalidRequestError(f"messages has more than {MAX_IMAGES} images", "messages")
+        images.append(part)
+        return image_mark(len(images) - 1)
+
+    for message in messages:
+        if isinstance(message["content"], list):
+            message["content"] = "".join(map(as_text, message["content"]))
+    return images
 
 
 def _read_message(name: str, given: object, allowance: Allowance) -> dict[str, Any]:
@@ -97,17 +128,9 @@ def _read_message(name: str, given: object, allowance: Allowance) -> dict[str, A
             raise InvalidRequestError(f"{name}.{field} is not supported", f"{name}.{field}")
     if content is None and role in ("assistant", "tool"):
         content = ""
-    elif isinstance(content, list | tuple):
-        parts = []
-        for index, part in enumerate(content):
-            allowance.pause()
-            parts.append(_read_part(f"{name}.content[{index}]", part))
-        if len(parts) > 1:  # Joining a single one makes no copy.
-            allowance.reserve(4 * sum(len(part) + 3 for part in parts))
-        content = "\n".join(parts)
     plain: dict[str, Any] = {
         "role": "system" if role == "developer" else role,
-        "content": check_text(f"{name}.content", content),
+        "content": _read_content(f"{name}.content", content, allowance),
     }
     for field in ("name", "tool_call_id", "reasoning_content"):
         if message.get(field) is not None:
@@ -117,12 +140,32 @@ def _read_message(name: str, given: object, allowance: Allowance) -> dict[str, A
     return plain
 
 
-def _read_part(name: str, part: object) -> str:
+def _read_content(name: str, content: object, allowance: Allowance) -> str | list[str | ImagePart]:
+    """Texts that follow each other become lines of one. Nothing is put beside an image."""
+    if not isinstance(content, list | tuple):
+        return check_text(name, content)
+    parts = []
+    for index, part in enumerate(content):
+        allowance.pause()
+        parts.append(_read_part(f"{name}[{index}]", part))
+    if len(parts) > 1:  # Joining a single one makes no copy.
+        allowance.reserve(4 * sum(len(part) + 3 for part in parts if isinstance(part, str)))
+    joined: list[Any] = []
+    for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        listed: list[Any] = list(run)
+        joined += ["\n".join(listed)] if is_text else listed
+    return joined if any(isinstance(part, ImagePart) for part in joined) else "".join(joined)
+
+
+def _read_part(name: str, part: object) -> str | ImagePart:
+    if image := find_image(name, part):
+        return image
     if not isinstance(part, Mapping):
         return check_text(name, part)
     kind = part.get("type", "text")
     if kind not in ("text", "refusal"):
-        raise InvalidRequestError(f"{name} has type {describe(kind)}; only text is supported", name)
+        complaint = f"{name} has type {describe(kind)}; only text and images are supported"
+        raise InvalidRequestError(complaint, name)
     return check_text(f"{name}.{kind}", part.get(kind))
 
 

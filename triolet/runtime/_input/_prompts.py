@@ -12,10 +12,13 @@ import trio
 
 from triolet._checks import check_integer, check_list, check_text, describe
 from triolet._errors import InvalidRequestError, RequestTooLargeError
-from triolet._protocol import Allowance, Ids, Message, Opening, Tokenizer
+from triolet._protocol import Allowance, Chat, Ids, Message, Opening, Tokenizer
 from triolet.runtime._budget._buffers import Account
 from triolet.runtime._budget._division import REQUEST_BYTES, TOKEN_BYTES
 from triolet.runtime._budget._workspace import Workspace
+from triolet.runtime._images._parts import ImagePart
+from triolet.runtime._images._placing import PromptImage
+from triolet.runtime._images._reading import ImageReader
 from triolet.runtime._input._constraints import after_opening
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._messages import CHAT_OPTIONS, read_chat, rough_length
@@ -42,6 +45,7 @@ class PromptReader:
     _max_context: int
     _pool_tokens: int
     _workspace: Workspace
+    _images: ImageReader
 
     @property
     def capacity(self) -> int:
@@ -54,7 +58,7 @@ class PromptReader:
         if isinstance(prompt, Continuation):
             for name in options:
                 raise InvalidRequestError(f"a continuation already settles {name}", name)
-            return self._adopt(prompt, account)
+            return await self._adopt(prompt, account)
 
         options, types = await read_types(options, self._workspace)
         reply = read_reply_options({**self._defaults, **options}, self._tokenizer.vocab_size)
@@ -74,9 +78,11 @@ class PromptReader:
             reply = attrs.evolve(reply, parameter_types=found)
         starts = []
         for each in prompts:
-            starts.append(await self._start(each, options))
+            starts.append(await self._start(each, options, account))
             account.hold(self._size(starts, reply), "n" if reply.num_choices > 1 else "max_tokens")
             await trio.lowlevel.checkpoint()
+        for start in (each for each in starts if each.images):
+            await self._images.check_pixels(array("i", start.tokens), start.images, reply.namespace)
         if reply.constraint:
             constraint = after_opening(reply.constraint, starts[0].opening, options)
             reply = attrs.evolve(reply, constraint=constraint)
@@ -85,8 +91,10 @@ class PromptReader:
     async def tokenize(self, prompt: object, options: Mapping[str, Any]) -> list[int]:
         options, _ = await read_types(options, self._workspace)
         limit = self.capacity + BEYOND_CONTEXT
-        tokens = await self._encode(prompt, options, limit)
-        if tokens is None:
+        tokens, parts = await self._encode(prompt, options, limit)
+        if tokens is not None and parts:
+            tokens = await self._images.expand(tokens, parts)
+        if tokens is None or len(tokens) > limit:
             param = "prompt" if isinstance(prompt, str) else "messages"
             raise RequestTooLargeError(f"the text has more than {limit} tokens", param)
         return tokens.tolist()
@@ -96,16 +104,20 @@ class PromptReader:
         tokens = self._ids("tokens", check_list("tokens", listed, self.capacity + BEYOND_CONTEXT))
         return b"".join(map(self._tokenizer.spell, tokens)).decode(errors="replace")
 
-    def _adopt(self, point: Continuation, account: Account) -> Continuation:
+    async def _adopt(self, point: Continuation, account: Account) -> Continuation:
         """Check all that depends on the model, since a continuation may be another runtime's."""
         for start in point._prompts:
             self._check_length(len(self._ids("prompt", array("i", start.tokens))), "prompt")
         self._ids("logit_bias", point._options.sampling.bias_arrays[0])
         self._ids("stop_token_ids", list(point._options.stop_tokens))
         account.hold(self._size(point._prompts, point._options), "prompt")
+        for start in point._prompts:
+            await self._images.check_origin(start.images)
         return point
 
-    async def _start(self, prompt: object, options: Mapping[str, Any]) -> TokenizedPrompt:
+    async def _start(
+        self, prompt: object, options: Mapping[str, Any], account: Account
+    ) -> TokenizedPrompt:
         if not (isinstance(prompt, str) or _is_list(prompt)):
             message = f"the prompt must be text, token ids or messages, not {describe(prompt)}"
             raise InvalidRequestError(message, "prompt")
@@ -116,8 +128,11 @@ class PromptReader:
         if options.get("suffix") and not isinstance(prompt, str):
             raise InvalidRequestError("suffix needs a prompt that is text", "suffix")
         ids = None
+        images: tuple[PromptImage, ...] = ()
         if is_chat or isinstance(prompt, str):
-            ids = await self._encode(prompt, options, self.capacity)
+            ids, parts = await self._encode(prompt, options, self.capacity)
+            if ids is not None and parts:
+                ids, images = await self._images.place(ids, parts, self.capacity, account)
             num_tokens = None if ids is None else len(ids)
             self._check_length(num_tokens, "messages" if is_chat else "prompt")
         if ids is None:
@@ -131,26 +146,32 @@ class PromptReader:
                 errors="ignore"
             )
             opening = self._tokenizer.reply_format.opening_after(end, is_new_message=is_new)
-        return TokenizedPrompt(ids.tobytes(), len(ids), is_chat, is_new, opening)
+        return TokenizedPrompt(ids.tobytes(), len(ids), is_chat, is_new, opening, images)
 
-    async def _encode(self, prompt: object, options: Mapping[str, Any], limit: int) -> Ids | None:
+    async def _encode(
+        self, prompt: object, options: Mapping[str, Any], limit: int
+    ) -> tuple[Ids | None, list[ImagePart]]:
+        """Return the tokens, or None if there are more than *limit*. Each image is still one."""
         trimming = Trimming.read(options, self.capacity, is_text=isinstance(prompt, str))
         suffix = read_suffix(options, self._tokenizer)
 
-        def encode(allowance: Allowance) -> Ids | None:
+        def read(allowance: Allowance) -> tuple[str | Chat, list[ImagePart]]:
+            if not isinstance(prompt, str):
+                return read_chat(prompt, options, allowance)
+            text = check_text("prompt", prompt)
+            return suffix.around(text, allowance) if suffix else text, []
+
+        def encode(allowance: Allowance) -> tuple[Ids | None, list[ImagePart]]:
             try:
-                checked = (
-                    check_text("prompt", prompt)
-                    if isinstance(prompt, str)
-                    else read_chat(prompt, options, allowance)
-                )
-                if suffix and isinstance(checked, str):
-                    checked = suffix.around(checked, allowance)
+                checked, parts = read(allowance)
+                if parts:
+                    self._images.check_can_see(parts[0].param)
+                    trimming.check_keeps_all()
                 ids = self._tokenizer.encode(checked, trimming.limit_before(limit), allowance)
             except RecursionError:
                 message = "a value in the messages or tools is nested too deeply"
                 raise InvalidRequestError(message, "messages") from None
-            return None if ids is None else trimming.apply(ids, self._tokenizer, allowance)
+            return None if ids is None else trimming.apply(ids, self._tokenizer, allowance), parts
 
         param = "prompt" if isinstance(prompt, str) else "messages"
         seconds = SECONDS_PER_CHARACTER * rough_length(prompt, options)
@@ -168,7 +189,8 @@ class PromptReader:
         num_tokens = sum(min(start.num_prompt_tokens + num_new, self.capacity) for start in starts)
         score_bytes = 0 if reply.num_top_logprobs is None else 9 * (1 + reply.num_top_logprobs)
         each = len(starts) * REQUEST_BYTES + num_tokens * (TOKEN_BYTES + score_bytes)
-        return reply.size_bytes + reply.num_choices * each
+        files = sum(start.image_bytes for start in starts)
+        return reply.size_bytes + files + reply.num_choices * each
 
     def _check_length(self, num_tokens: int | None, param: str) -> None:
         if num_tokens == 0:

@@ -57,6 +57,15 @@ class Trimming:
             del tokens[num_start : len(tokens) - (self.num_kept - num_start)]
         return tokens
 
+    def check_keeps_all(self) -> None:
+        """Refuse to cut a prompt that has images, since half of an image means nothing."""
+        if self.num_kept is not None:
+            name = "truncate_prompt_tokens"
+            message = (
+                f"{name} can't be used on a prompt that has images; leave out messages instead"
+            )
+            raise InvalidRequestError(message, name)
+
 
 def _find_wrapping(tokenizer: Tokenizer, allowance: Allowance) -> tuple[Ids, Ids]:
     """Return the tokens that go before any text, and those that go after it."""

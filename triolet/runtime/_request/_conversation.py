@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol, TypeAlias, Unpack
 
 from triolet._checks import check_text
 from triolet._errors import ConversationBusyError, InvalidRequestError
 from triolet._protocol import Message
-from triolet.runtime._input._messages import read_messages
+from triolet.runtime._images._parts import ImagePart, as_json_part
+from triolet.runtime._input._continuation import TokenizedPrompt
+from triolet.runtime._input._messages import Part, read_messages
 from triolet.runtime._input._options import Options, given
 from triolet.runtime._output._values import Choice, Reply
 from triolet.runtime._request._stream import Stream, read_whole_reply
+
+Turn: TypeAlias = str | Sequence[Part] | Sequence[Message]
 
 
 class _StreamSource(Protocol):
@@ -37,7 +41,7 @@ class Conversation:
         given(options)
         self._runtime = runtime
         self._options = options
-        self._messages = read_messages(transcript)
+        self._messages = _with_parts(read_messages(transcript), lambda image: image.given)
         self._busy = False
         if system is not None:
             if self._messages and self._messages[0]["role"] == "system":
@@ -50,12 +54,11 @@ class Conversation:
         return copy.deepcopy(self._messages)
 
     @asynccontextmanager
-    async def send(
-        self, message: str | Sequence[Message], **options: Unpack[Options]
-    ) -> AsyncIterator[Stream]:
+    async def send(self, message: Turn, **options: Unpack[Options]) -> AsyncIterator[Stream]:
         """Stream the reply to *message*. Both join the transcript when the last chunk is taken.
 
-        The message is the user's text, or a list of messages, such as the results of tool calls.
+        The message is the user's text, a list of the user's texts and images, or a list of
+        messages, such as the results of tool calls.
 
         Cancellation:
             As for `Runtime.stream`. Leaving before the last chunk, by any route, leaves the
@@ -72,26 +75,63 @@ class Conversation:
         options = self._options | options
         if options.get("n") not in (None, 1):
             raise InvalidRequestError("a conversation has one reply a turn, so n must be 1", "n")
-        if not isinstance(message, list | tuple):
-            message = [
-                message if isinstance(message, Mapping) else {"role": "user", "content": message}
-            ]
-        messages = [*self._messages, *read_messages(message)]
+        messages = read_messages([*self._messages, *_as_messages(message)])
+        prompt = _with_parts(messages, lambda image: image.given)
 
-        def remember(reply: Choice) -> None:
+        def remember(reply: Choice, start: TokenizedPrompt) -> None:
+            # An image is kept as it was read, since its file may change or go away.
+            files = {image.param: image.file for image in start.images}
+            kept = _with_parts(messages, lambda image: as_json_part(files[image.param]))
             answer = reply.as_message()
             if options.get("continue_final_message"):
-                answer["content"] = messages.pop()["content"] + answer["content"]
-            self._messages = [*messages, answer]
+                answer["content"] = _extended(kept.pop()["content"], answer["content"])
+            self._messages = [*kept, answer]
 
         self._busy = True
         try:
-            async with self._runtime.stream(messages, **options) as stream:
+            async with self._runtime.stream(prompt, **options) as stream:
                 stream._on_finish = remember
                 yield stream
         finally:
             self._busy = False
 
-    async def generate(self, message: str | Sequence[Message], **options: Unpack[Options]) -> Reply:
+    async def generate(self, message: Turn, **options: Unpack[Options]) -> Reply:
         """Return the whole reply to *message*. Cancellation and errors are as for `send`."""
         return await read_whole_reply(self.send(message, **options))
+
+
+def _as_messages(turn: object) -> Sequence[object]:
+    if isinstance(turn, Mapping):
+        return [turn]
+    if isinstance(turn, list | tuple) and all(map(_is_message, turn)):
+        return turn
+    return [{"role": "user", "content": turn}]
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "type" not in value)
+
+
+def _with_parts(
+    messages: list[dict[str, Any]], write_image: Callable[[ImagePart], object]
+) -> list[dict[str, Any]]:
+    """Turn the contents that have images back into lists of parts."""
+
+    def write(part: str | ImagePart) -> object:
+        return {"type": "text", "text": part} if isinstance(part, str) else write_image(part)
+
+    return [
+        each
+        if isinstance(each["content"], str)
+        else {**each, "content": [*map(write, each["content"])]}
+        for each in messages
+    ]
+
+
+def _extended(content: str | list[Any], more: str) -> str | list[Any]:
+    if isinstance(content, str):
+        return content + more
+    *earlier, last = content
+    if last["type"] == "text":
+        return [*earlier, {"type": "text", "text": last["text"] + more}]
+    return [*content, {"type": "text", "text": more}]

@@ -24,12 +24,16 @@ from triolet._errors import (
 from triolet._nurseries import forget_frames, unwrap_lone_exception
 from triolet._protocol import Tokenizer
 from triolet.runtime._budget._buffers import Account
+from triolet.runtime._cache._lease import BlockKeys
 from triolet.runtime._cache._state_lease import make_lease
 from triolet.runtime._cache.tiers._tiers import Tiers
 from triolet.runtime._engine._engine import Engine
 from triolet.runtime._engine._score_table import ScoreTable
 from triolet.runtime._engine._sequence import Sequence
 from triolet.runtime._engine._states import NEEDING_GRAMMAR, Event, State
+from triolet.runtime._images._feeding import ImageFeeder
+from triolet.runtime._images._placing import mark_blocks
+from triolet.runtime._images._supply import Supply
 from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._grammars import Grammars, GrammarSlot
 from triolet.runtime._input._options import ReplyOptions, StreamOptions
@@ -68,6 +72,7 @@ class Request:
         tiers: Tiers,
         tokenizer: Tokenizer,
         grammars: Grammars,
+        images: ImageFeeder,
         stream_options: StreamOptions,
         entry: LedgerEntry,
     ) -> None:
@@ -75,6 +80,7 @@ class Request:
         self._tiers = tiers
         self._tokenizer = tokenizer
         self._grammars = grammars
+        self._images = images
         self._stream_options = stream_options
         self._entry = entry
         self._scope = trio.CancelScope(relative_deadline=stream_options.timeout)
@@ -157,6 +163,7 @@ class Request:
         seed = (options.sampling.seed + number * SEED_STRIDE) % 2**64
         ignores_end = options.ignore_eos and options.constraint is None
         end_tokens = options.stop_tokens | (set() if ignores_end else self._tokenizer.end_tokens)
+        cache, keys = self._engine.scheduler.cache, BlockKeys(mark_blocks(prompt.images))
         sequence = Sequence(
             owner=id(self),
             tokens=tokens,
@@ -164,7 +171,8 @@ class Request:
             max_length=min(prompt.num_prompt_tokens + max_tokens, capacity),
             end_tokens=end_tokens,
             sampling=attrs.evolve(options.sampling, seed=seed, end_tokens=end_tokens),
-            lease=make_lease(self._engine.scheduler.cache, options.namespace, trio.current_time),
+            lease=make_lease(cache, options.namespace, trio.current_time, keys),
+            supply=Supply(prompt.images) if prompt.images else None,
         )
         if options.num_top_logprobs is not None:
             first_scored = 1 if options.scores_prompt and first is None else len(tokens)
@@ -185,8 +193,8 @@ class Request:
                     await branch.prompt_ready.wait()  # Then the prompt's blocks are in the cache.
                 await self._renew_grammar(branch)
                 await self._compute(branch)
-        except (InvalidRequestError, OverloadedError) as error:  # It can't have a grammar.
-            self.interrupt(error)
+        except (InvalidRequestError, OverloadedError, GenerationError) as error:
+            self.interrupt(error)  # It can't have its grammar, or one of its images.
         finally:
             sequence.grammar = None
             if branch is self._branches[0] and sequence.first_seated_at is not None:
@@ -198,7 +206,7 @@ class Request:
                     self._entry.close(self._interruption())  # The caller may be stuck in a send.
 
     async def _compute(self, branch: _Branch) -> None:
-        """Keep the reply in the engine's queue, and mend its grammar, until it is cancelled."""
+        """Keep the reply in the engine's queue, and get it unstuck, until it is cancelled."""
         sequence, cancelled_at = branch.sequence, None
         try:
             async with self._engine.compute(sequence, partial(self._on_step, branch)):
@@ -207,15 +215,23 @@ class Request:
                     while True:
                         await branch.stuck.wait()
                         branch.stuck = trio.Event()
-                        await self._renew_grammar(branch)
-                        sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
-                        self._engine.wake()
+                        await self._unstick(branch)
                 except trio.Cancelled:
                     cancelled_at = trio.current_time()
                     raise
         finally:
             if cancelled_at is not None and not branch.generating.cancel_called:
                 self._entry.released(trio.current_time() - cancelled_at)
+
+    async def _unstick(self, branch: _Branch) -> None:
+        """Get the reply what it needs for its next step: a new grammar, or an encoded image."""
+        sequence = branch.sequence
+        if sequence.state in NEEDING_GRAMMAR:
+            await self._renew_grammar(branch)
+            sequence.lifecycle.process(Event.GRAMMAR_REPLACED)
+        elif sequence.awaits_tile:
+            await self._images.feed(sequence)
+        self._engine.wake()
 
     async def _renew_grammar(self, branch: _Branch) -> None:
         """Give a constrained reply a grammar, unless it has one that works."""
@@ -246,7 +262,7 @@ class Request:
             branch.advanced.set()
         if sequence.finish_reason:
             self._end_generation(branch)
-        elif sequence.state in NEEDING_GRAMMAR:
+        elif sequence.state in NEEDING_GRAMMAR or sequence.awaits_tile:
             branch.stuck.set()
 
     async def _relay(self, branch: _Branch, send: trio.MemorySendChannel[Chunk]) -> None:

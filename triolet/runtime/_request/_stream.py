@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from triolet.runtime._engine._sequence import FinishReason
-from triolet.runtime._input._continuation import Continuation
+from triolet.runtime._input._continuation import Continuation, TokenizedPrompt
 from triolet.runtime._input._options import ReplyOptions
 from triolet.runtime._input._typed import ReplyTypes
 from triolet.runtime._observe._statistics import Usage
@@ -81,7 +81,7 @@ class Stream:
         self._options = options
         self._taken = [_Taken(relay, relay.first_position) for relay in relays]
         self._chunks = chunks
-        self._on_finish: Callable[[Choice], None] | None = None
+        self._on_finish: Callable[[Choice, TokenizedPrompt], None] | None = None
 
     @property
     def text(self) -> str:
@@ -144,7 +144,7 @@ class Stream:
         if chunk.finish_reason and all(taken.finish_reason for taken in self._taken):
             self.finish_reason = self._taken[0].finish_reason
             if self._on_finish:
-                self._on_finish(self.choice(0))
+                self._on_finish(self.choice(0), self._taken[0].relay.start)
         return chunk
 
 

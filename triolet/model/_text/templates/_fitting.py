@@ -17,6 +17,7 @@ import attrs
 
 from triolet._protocol import Allowance, CallFormat, Chat
 from triolet.model._text.formats._writing import dump, write_calls, write_outline
+from triolet.model._text.templates._images import as_parts, with_placeholders
 
 Messages: TypeAlias = Iterable[dict[str, Any]]
 
@@ -42,6 +43,9 @@ class Needs:
     functions_variable: bool = False  # It takes the tools as JSON text, in `functions`.
     empty_tools: bool = False  # With no tools it wants an empty list, and not None.
     # The fields of a message.
+    content_as_parts: bool = False  # It takes only a list, even for plain text.
+    images_as_parts: bool = False  # It writes the placeholder for a part of a user's message.
+    image_placeholder: str = ""  # What the model wants in the prompt for each image.
     thought_field: str = "reasoning_content"
     thought_always: bool = False
     arguments_as_text: bool = False
@@ -85,6 +89,7 @@ def fit(chat: Chat, needs: Needs, form: CallFormat, allowance: Allowance) -> Cha
         (needs.user_first, _put_user_first),
         (needs.alternation, _alternate),
         (needs.named_results, _name_results),
+        (chat.num_images, lambda messages: (_show_images(each, needs) for each in messages)),
         (True, lambda messages: (_reshape(each, needs) for each in messages)),
     ]
     messages: Messages = (dict(message) for message in chat.messages)
@@ -297,6 +302,15 @@ def _name_results(messages: Messages) -> Messages:
         yield message
 
 
+def _show_images(message: dict[str, Any], needs: Needs) -> dict[str, Any]:
+    """Templates drop or refuse the images of other roles, so those get their placeholders here."""
+    if needs.images_as_parts and message["role"] == "user":
+        message["content"] = as_parts(message["content"])
+    else:
+        message["content"] = with_placeholders(message["content"], needs.image_placeholder)
+    return message
+
+
 def _reshape(message: dict[str, Any], needs: Needs) -> dict[str, Any]:
     """Put a message's fields where the template looks for them, and in the form that it wants."""
     for call in message.get("tool_calls", ()):
@@ -315,6 +329,8 @@ def _reshape(message: dict[str, Any], needs: Needs) -> dict[str, Any]:
         message[needs.thought_field] = parts if needs.thought_field == THOUGHT_PARTS else thought
     if needs.null_content and "tool_calls" in message:
         message["content"] = message["content"] or None
+    if needs.content_as_parts and isinstance(message["content"], str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
     return message
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Chat, Message
+from triolet._protocol import Chat, Message, image_mark
 from triolet.model._text.formats._atoms import split_at
 from triolet.model._text.formats._probes import IDS, KEYS, THOUGHT, TOOLS, calling, says
 from triolet.model._text.templates._fitting import THOUGHT_PARTS, Needs
@@ -30,6 +30,7 @@ _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan", TH
 
 # Each row has a remedy, and the chats that it is for. Later rows may rely on earlier ones.
 _BASICS: list[tuple[str, list[list[Message]]]] = [
+    ("content_as_parts", [[_USER]]),
     ("functions_variable", [[_USER]]),
     ("empty_tools", [[_USER]]),
     ("thought_always", [[_USER, _ANSWER, _USER_2]]),
@@ -87,6 +88,18 @@ class NeedsLearner:
         if as_result and as_result == as_user:  # The model couldn't tell them apart.
             needs = attrs.evolve(needs, results_as_text=True)
         return self._adopt(needs, _ORDER)
+
+    def learn_images(self, needs: Needs, placeholder: str) -> Needs:
+        """Add how the template is given images, for a model that wants this text for each."""
+        needs = attrs.evolve(needs, image_placeholder=placeholder)
+        tried = attrs.evolve(needs, images_as_parts=True)
+        question = says("user", f"Zusera{image_mark(0)}Zuserb")
+        text = self._text(Chat(messages=[question], num_images=1), tried)
+        try:
+            split_at(text, "Zusera", placeholder, image_mark(0), "Zuserb")
+        except ValueError:
+            return needs
+        return tried
 
     def _adopt(self, needs: Needs, rows: list[tuple[str, list[list[Message]]]]) -> Needs:
         for remedy, histories in rows:

@@ -40,6 +40,7 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         end_markers: Collection[str] = (),
         is_token: Callable[[str], bool] = lambda text: False,
+        image_placeholder: str = "",
     ) -> None:
         """Compile and probe a template, which takes a few dozen milliseconds.
 
@@ -47,6 +48,7 @@ class ChatTemplate:
             special_tokens: The control tokens that it may use by name, such as ``bos_token``.
             end_markers: The spellings of the tokens that end a reply.
             is_token: Says whether a text is a token of the model's.
+            image_placeholder: What the model wants for an image, if it can see.
         """
         try:
             self._template = compile_template(source, special_tokens)
@@ -60,6 +62,8 @@ class ChatTemplate:
         self.needs = learner.learn_basics()
         self._learn_format(source, set(end_markers), is_token)
         self.needs = learner.learn_order(self.needs)
+        if image_placeholder:
+            self.needs = learner.learn_images(self.needs, image_placeholder)
 
     def render(self, chat: Chat, allowance: Allowance = UNLIMITED) -> str:
         """Raises `InvalidRequestError` if the template refuses the chat even once it is fitted."""

@@ -65,7 +65,8 @@ class Reader:
                 return
             make_claim = partial(lease.claim_snapshot, tokens, claim.indices.start + count)
         while True:
-            await self._engine.wait_for_seat(sequence)
+            if not sequence.is_seated:
+                await self._engine.wait_until(lambda: sequence.is_seated)
             async with self._lanes:
                 if sequence.is_seated and await self._read(lease, tokens, *make_claim()):
                     return

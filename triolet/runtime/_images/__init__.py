@@ -1,0 +1,1 @@
+"""Images: from the parts of a message, to positions of a prompt, to embeddings in a step."""
