@@ -36,12 +36,12 @@ import triolet
 from benchmarks._harness import Verdicts
 from tests.model.backends.triton.models import DEVICE, open_pair, save_checkpoint
 from tests.model.backends.triton.published import PUBLISHED
-from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step
+from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step, Tile
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS
 from triolet.model._backends.torch._provider import TorchProvider
 from triolet.model._backends.torch._recurrence import count_state_values
-from triolet.model._backends.triton._trial import relative_error
+from triolet.model._backends.triton._trial import make_images, relative_error
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec._layers import Attention, DeltaNet, Experts
 
@@ -98,7 +98,7 @@ FULL = Scale(
 )
 SMALL = Scale(
     shape=lambda published: {"num_key_value_heads": 1, "max_position_embeddings": 8192},
-    long_prompt=40,
+    long_prompt=44,
     short_prompt=2,
     batches=(1, 3),
     streams=(1, 2),
@@ -126,7 +126,10 @@ def open_runtime(folder, backend):
 
 
 async def logits(folder, scale, check):
-    """A long prompt and many short ones, in scattered blocks with NaN in the others."""
+    """A long prompt and many short ones, in scattered blocks with NaN in the others.
+
+    The long one has two images, and the second lies across the end of the first step.
+    """
     others = [random.randint(1, 2 * scale.short_prompt) for _ in range(max(scale.batches) - 1)]
     ends = [scale.long_prompt, *others]
     texts = [array("i", prompt(end + len(scale.batches) + 4)) for end in ends]
@@ -140,6 +143,7 @@ async def logits(folder, scale, check):
         spans = []
         for i, start, end in ranges:
             span = Span(texts[i][:end], start, tables[i], 1, 1, Sampling(), num_drafted=num_drafted)
+            span = attrs.evolve(span, media=None if i else media)
             spans.append(pair.with_state(span, *slots[i]))
         return Step(tuple(spans), bytearray(len(spans)))
 
@@ -160,6 +164,7 @@ async def logits(folder, scale, check):
 
     with open_pair(folder, DTYPE, sum(sizes) + 8, num_states=2 * len(texts)) as pair:
         chunk = pair.backend.max_step_tokens
+        media = make_images(pair.reference, [Tile(2, 3, 5), Tile(chunk - 4, 5, 2)])
         for start in range(0, ends[0], chunk):
             compare(f"prefill from {start}", [(0, start, min(start + chunk, ends[0]))], [False])
         for first in range(1, len(ends), 32):

@@ -97,6 +97,20 @@ def test_a_span_that_is_empty_or_has_left_touches_no_state(model):
     assert all(set(block_bytes(model, block)) == {0xFF} for block in leaver.state.target)
 
 
+def test_blocks_keep_nothing_of_what_they_held_before(model):
+    """A tier would store it. The first span starts a state, and the second leaves a snapshot."""
+    first = with_state(model, span(PROMPT[:9], draws=0))
+    second = with_state(model, span(PROMPT[:16], 9, draws=0), slot=1, source=0)
+    used, contents = [0, *first.state.target, *second.state.target], []
+    for filler in b"\x00", b"\xff":
+        for block in used:
+            model.write_block(block, memoryview(filler * model.block_bytes))
+        model.run(step(first))
+        model.run(step(second))
+        contents.append([block_bytes(model, block) for block in used])
+    assert [old == new for old, new in zip(*contents, strict=True)] == [True] * len(used)
+
+
 def test_nan_in_a_state_fails_that_span_alone(model):
     expected = all_logits(model, PROMPT)[-1].argmax()
     spoiled = with_state(model, span(PROMPT, start=20), slot=1)

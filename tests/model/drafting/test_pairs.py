@@ -17,12 +17,15 @@ from tests import ROOT
 from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
 from tests.gguf_conversion import convert
 from tests.gguf_files import write_gguf
-from tests.model.steps import block_bytes, greedy, loaded, random_tokens, span, step
-from triolet._protocol import DraftRequest
+from tests.model.images import REPLY_TOKENS, chat_with_images, with_media
+from tests.model.steps import block_bytes, greedy, loaded, random_tokens, span, step, with_state
+from tests.vision_checkpoints import save_vision_model
+from triolet._protocol import DraftRequest, count_accepted
 from triolet._units import MIB
 from triolet.model._backends import _choice
 from triolet.model._drafting import _policy
 from triolet.model._drafting._model import DraftedModel, DraftLimits
+from triolet.model._drafting._states import count_state_blocks
 
 # With a head of its own, a random model doesn't just repeat itself.
 WANDERING = {"tie_word_embeddings": False}
@@ -225,3 +228,30 @@ async def test_a_budget_with_no_room_for_the_draft_model_is_refused(tiny_checkpo
         message = await refusal(tiny_checkpoint, **chosen)
         needs.append(int(message.split("at least ")[1].split(" MiB")[0]))
     assert needs[1] - needs[0] > 80
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_5"])
+def test_a_draft_model_that_sees_no_image_changes_no_reply(tmp_path, model_type):
+    """It has the served model's weights, so the images are all that can make it guess wrong."""
+    chat = chat_with_images(save_vision_model(model_type, tmp_path))
+    prompt, num_right, num_drafted = chat.tokens[:-REPLY_TOKENS], 0, 0
+
+    def next_step(model, tokens, start, drafting=None):
+        plain = with_state(model, with_media(span(tokens, start, range(16)), chat))
+        return model.run(step(own := attrs.evolve(plain, drafting=drafting)))[0], own
+
+    with loaded(tmp_path, 64) as served:
+        expected, start = list(prompt), 0
+        for _ in range(40):
+            result, _ = next_step(served, expected, start)
+            expected, start = [*expected, *result.tokens], len(expected)
+        with loaded(tmp_path, 64 + count_state_blocks(served)) as draft_model:
+            pair = DraftedModel(served, draft_model, DraftLimits(max_context=512, vocab_size=320))
+            tokens = [*prompt, *next_step(pair, prompt, 0)[0].tokens]
+            while len(tokens) < len(expected):
+                result, own = next_step(pair, tokens, len(tokens) - 1, DraftRequest(3, 1.0))
+                accepted = count_accepted(own, result)
+                tokens += result.tokens[: accepted + 1]
+                num_right, num_drafted = num_right + accepted, num_drafted + len(result.draft)
+    assert tokens[: len(expected)] == expected
+    assert 0 < num_right < num_drafted

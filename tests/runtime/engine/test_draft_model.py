@@ -238,6 +238,7 @@ async def test_neither_model_is_given_a_token_that_only_the_other_has(autojump_c
         await check_reply(runtime, [1, 2, 3], 10)
     assert 200 not in given[pair.served]
     assert 201 not in given[pair.draft]
+    assert 0 in given[pair.draft]  # It still reads that prompt.
 
 
 @pytest.mark.parametrize("failure", ["raises", "draws nothing", "scores NaN"])

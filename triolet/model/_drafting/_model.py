@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
+import numpy as np
 
 from triolet._protocol import (
     BLOCK_TOKENS,
@@ -48,6 +49,8 @@ class DraftedModel:
     The two models have pools with the same block ids, so whoever holds a block holds it in both.
     The draft model computes nothing until a span has room for a draft. It then catches up with that
     reply, by a bounded piece in each step. Tiers store only the served model's blocks.
+
+    The draft model sees no image. It reads the tokens that stand for one as if they were text.
 
     Every token and score in a result is the served model's own, so nothing that the draft model
     does can change a reply.
@@ -143,7 +146,7 @@ class DraftedModel:
             span, start = wanted[draft], starts[draft]
             end = self._states.find_end(span, start, room) if self._states else start + room
             tokens = span.tokens[:end]
-            if end == start or max(tokens[start:]) >= self._limits.vocab_size:
+            if end == start:
                 continue
             if any(_would_collide(span.blocks, start, other) for other in spans.values()):
                 continue
@@ -171,7 +174,8 @@ class DraftedModel:
         """
         if self._states:
             spans = self._states.assign(spans)
-        own = Step(tuple(spans.get(i, _EMPTY_SPAN) for i in range(len(step.spans))), step.left)
+        readable = (self._readable(spans.get(i, _EMPTY_SPAN)) for i in range(len(step.spans)))
+        own = Step(tuple(readable), step.left)
         for span in spans.values():  # If it is cut short, it may leave anything there.
             self._progress.forget(span.blocks, span.start, len(span.tokens))
         started = self._clock()
@@ -194,6 +198,13 @@ class DraftedModel:
         if not any(step.left) and (num_rows := _count_rows(own)) <= 2 * len(spans):
             self._policy.guessing.observe(num_rows, seconds)
         return results
+
+    def _readable(self, span: Span) -> Span:
+        """Put token 0 in place of those that the draft model lacks, such as an image's."""
+        tokens = np.frombuffer(span.tokens, np.int32)
+        if (is_known := tokens < self._limits.vocab_size).all():
+            return span
+        return attrs.evolve(span, tokens=array("i", (tokens * is_known).tobytes()))
 
     def _check(self, step: Step, drafts: Mapping[Draft, int]) -> list[SpanResult]:
         """Run the served model over the spans and their drafts, and learn from what it draws."""

@@ -1,13 +1,18 @@
 """Models of each kind give the library's logits. `benchmarks.fallback_check` tries all types."""
 
+import copy
+
 import numpy as np
 import pytest
+import transformers
 from transformers.models.gpt_neox import modeling_gpt_neox
 
+from tests.families import randomized
 from tests.library_models import THRESHOLD, hard_texts, plain_logits, worst_error
 from tests.model.backends.transformers.parts import falling_back, save
 from tests.model.spoiled import assert_only_later_positions_are_spoiled, spoil_embedding
-from tests.model.steps import all_logits, block_bytes, random_tokens, span, step
+from tests.model.steps import all_logits, block_bytes, loaded, random_tokens, span, step
+from tests.vision_checkpoints import QWEN3_5, QWEN3_5_ROPE, TEXT, VISION_MODELS
 from triolet.model._sources._checkpoint import open_checkpoint
 
 KINDS = {
@@ -21,12 +26,33 @@ KINDS = {
     "layers that run twice": "dory",
     "a mask with room for images": "gemma4_unified",
 }
+QWEN3_VL_TEXT = TEXT | {"head_dim": 12, "rope_parameters": QWEN3_5_ROPE | {"partial_rotary_factor": 1}}
+FEW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+WITH_A_TOWER = {
+    "qwen3_vl": QWEN3_5 | {"text_config": QWEN3_VL_TEXT},
+    "qwen3_vl_moe": QWEN3_5 | {"text_config": QWEN3_VL_TEXT | FEW_EXPERTS},
+    "llava": {key: VISION_MODELS["idefics3"][key] for key in ("text_config", "vision_config")},
+}
 
 
 @pytest.mark.parametrize("model_type", KINDS.values(), ids=KINDS)
 def test_logits_match_batched_chunked_and_cached(model_type, tmp_path):
     reference = save(tmp_path, model_type)
     assert worst_error(tmp_path, [plain_logits(reference, text) for text in hard_texts()]) < 1e-3
+
+
+@pytest.mark.parametrize("model_type", WITH_A_TOWER)
+def test_a_model_with_a_tower_that_we_lack_serves_text(model_type, tmp_path, caplog):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(WITH_A_TOWER[model_type]))
+    reference = randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    reference.save_pretrained(tmp_path)
+    tokens = random_tokens(40)
+    with loaded(tmp_path, device="cpu") as model:
+        assert model.compute.backend == "transformers"
+        assert model.weight_bytes < 4 * reference.num_parameters()  # The tower's layers are unread.
+        logits = all_logits(model, tokens)
+    np.testing.assert_allclose(logits, plain_logits(reference, tokens), atol=1e-4)
+    assert "ignored" not in caplog.text
 
 
 def test_long_rope_serves_its_original_context_unless_asked_for_more(tmp_path):

@@ -93,3 +93,10 @@ def test_key_heads_may_take_turns_as_they_do_in_gguf(tmp_path):
     with open_pair(folder) as pair:
         assert pair.reference.architecture.layers[0].mixer.key_heads == [0, 1, 0, 1]
         assert pair.error(step(pair.with_state(span(A[:2]), 0))) < 1e-4
+
+
+def test_blocks_keep_nothing_of_what_they_held_before(hybrid_checkpoint):
+    """They held NaN, of which neither a block's padding nor a state's may keep a word."""
+    with open_pair(hybrid_checkpoint) as pair:
+        pair.logits(step(first := pair.with_state(span(range(16)), 0)))
+        assert not any(b"\xff" * 4 in pair.block(block) for block in (0, *first.state.target))

@@ -17,11 +17,9 @@ from triolet.model._backends.cpu._layout import Layout
 from triolet.model._backends.cpu._probe import check_dot_products
 from triolet.model._backends.cpu._state import KernelState
 from triolet.model._backends.cpu._team import Team
-from triolet.model._backends.cpu.formats._choice import Formats
 from triolet.model._native import _jit
 from triolet.model._sampling._host import HostSampler
 from triolet.model._sources._checkpoint import Checkpoint
-from triolet.model._spec._architecture import Architecture
 
 _NO_STEP = _listing.empty_step(bytearray())
 
@@ -37,12 +35,11 @@ class CpuBackend:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        formats: Formats,
+        layout: Layout,
         threads: int,
         check_cancelled: Callable[[], None],
     ) -> None:
         self._model = checkpoint.architecture
-        layout = Layout(self._model, formats)
         check_dot_products(layout.weights.packed_formats)
         self.sampler = HostSampler(self._model.vocab_size)
         self._team = Team(threads)
@@ -57,7 +54,7 @@ class CpuBackend:
         self.weight_bytes = state.weights.nbytes
         self.block_bytes = 4 * int(state.header["block_words"][0])
         self.blocks_per_state = int(state.header["blocks_per_state"][0])
-        self._first_settling = layout.first_settling
+        self._first_settling, self._padding = layout.first_settling, layout.padding
         names = "+".join(sorted(each.name for each in layout.weights.packed_formats))
         self.description = f"cpu back end, {names}, {threads} thread{'s' * (threads > 1)}"
 
@@ -69,6 +66,8 @@ class CpuBackend:
         return self._pool
 
     def forward(self, step: Step) -> NDArray[np.float32]:
+        assert self._pool is not None
+        self._padding.clear(self._pool.blocks, step)
         return self._run(0, step).logits[: sum(span.num_draws for span in step.spans)]
 
     def settle(self, drafts: Step) -> None:
@@ -88,9 +87,8 @@ class CpuBackend:
         self._state = self._pool = None
 
 
-def measure(model: Architecture, formats: Formats, threads: int) -> tuple[int, bool]:
+def measure(layout: Layout, threads: int) -> tuple[int, bool]:
     """Return the size of the weights and buffers, and whether the kernels are already compiled."""
-    layout = Layout(model, formats)
     state = layout.make_state(Team(threads))
     is_cached = _jit.is_cached(_forward.take_part, state, 0, 0, _NO_STEP)
     size = sum(memory.nbytes for memory in _arrays(state))

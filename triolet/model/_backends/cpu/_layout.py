@@ -12,6 +12,7 @@ import numpy as np
 
 from triolet._protocol import BLOCK_TOKENS
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
+from triolet.model._backends._padding import Padding
 from triolet.model._backends._pool import mapped_zeros, round_up
 from triolet.model._backends.cpu import _state
 from triolet.model._backends.cpu._phases import SEPARATE_KERNELS, Phases, Record
@@ -52,7 +53,7 @@ class Layout:
     """
 
     def __init__(self, model: Architecture, formats: Formats) -> None:
-        self._model, self.weights = model, Weights(formats)
+        self._model, self.formats, self.weights = model, formats, Weights(formats)
         self._attentions = _number(model.sublayers_of(Attention))
         self._nets, self._mixtures = model.sublayers_of(DeltaNet), model.sublayers_of(Experts)
         inner = (mlp for each in self._mixtures for mlp in (each.routed, each.shared) if mlp)
@@ -70,15 +71,18 @@ class Layout:
         self._phases = list(phases.forward())
         self.first_settling = len(self._phases)
         self._phases += phases.settle()
+        self._offsets, kv_words = _place_attentions(model)
+        least_words = max(kv_words, _recurrence_layout.count_piece_words(self._nets))
+        self._block_words = round_up(least_words, mmap.PAGESIZE // 4)
+        state_ends = _recurrence_layout.find_state_ends(self._nets, self._block_words)
+        kv_values = 2 * BLOCK_TOKENS * sum(it.num_kv_heads * it.head_dim for it in model.attentions)
+        self.padding = Padding(4 * self._block_words, 2 * kv_values, state_ends)
 
     def make_state(self, team: Team) -> KernelState:
         """Make the tables, and map the weights and buffers, which cost nothing until touched."""
         model, num_rows = self._model, MAX_STEP_TOKENS
-        offsets, kv_words = _place_attentions(model)
-        least_words = max(kv_words, _recurrence_layout.count_piece_words(self._nets))
-        block_words = round_up(least_words, mmap.PAGESIZE // 4)
         recurrence, blocks_per_state = _recurrence_layout.make_recurrence(
-            self._nets, self._norms, block_words, team.size
+            self._nets, self._norms, self._block_words, team.size
         )
         header = {
             "vocab_size": model.vocab_size,
@@ -88,7 +92,7 @@ class Layout:
             "update_scale": model.update_scale,
             "logit_cap": model.logit_cap or 0,
             "head": self._indices[model.head],
-            "block_words": block_words,
+            "block_words": self._block_words,
             "blocks_per_state": blocks_per_state,
         }
         norms = [(self._starts[it], it.size, it.epsilon) for it in self._norms]
@@ -124,7 +128,7 @@ class Layout:
             products=self.weights.products,
             matrices=self.weights.matrices,
             norms=np.array(norms, _state.NORM),
-            attentions=make_table(_state.ATTENTION, self._describe_attentions(offsets)),
+            attentions=make_table(_state.ATTENTION, self._describe_attentions()),
             mlps=np.array([_describe_mlp(mlp) for mlp in self._mlps], _state.MLP),
             mixtures=make_table(_state.MIXTURE, map(self._describe_mixture, self._mixtures)),
             ropes=np.array(ropes, _state.ROPE),
@@ -171,7 +175,7 @@ class Layout:
             state.vectors[start:][: len(values)] = values
         _recurrence_layout.load_recurrence(checkpoint.source, self._nets, state.recurrence)
 
-    def _describe_attentions(self, offsets: Mapping[Attention, int]) -> Iterator[Record]:
+    def _describe_attentions(self) -> Iterator[Record]:
         for attention in self._attentions:
             growth = attention.query_growth
             parts = "rope", "query_norm", "key_norm", "value_norm", "sinks"
@@ -186,7 +190,7 @@ class Layout:
                 "is_gated": attention.is_gated,
                 "growth_period": growth.period if growth else NOTHING,
                 "growth_rate": growth.rate if growth else 0,
-                "offset": offsets[attention.keys_from or attention],
+                "offset": self._offsets[attention.keys_from or attention],
                 "head_words": _attention.head_words(attention.head_dim),
             }
 

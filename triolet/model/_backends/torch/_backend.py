@@ -13,11 +13,16 @@ from torch import Tensor
 
 from triolet._protocol import MAX_DRAFT_ROWS, Span, Step
 from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
+from triolet.model._backends._padding import Padding
 from triolet.model._backends._pool import round_up
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch import _attention, _feed_forwards
 from triolet.model._backends.torch._base import DeviceBackend
-from triolet.model._backends.torch._recurrence import Recurrence, count_state_values
+from triolet.model._backends.torch._recurrence import (
+    Recurrence,
+    count_state_values,
+    find_state_ends,
+)
 from triolet.model._backends.torch._softmax import PAGE_TOKENS
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._sources._checkpoint import Checkpoint
@@ -68,6 +73,8 @@ class TorchBackend(DeviceBackend):
         self.block_bytes = round_up(block_bytes, mmap.PAGESIZE)
         self._recurrence = Recurrence(self.weights, model, self.block_bytes)
         self.blocks_per_state = self._recurrence.blocks_per_state
+        state_ends = find_state_ends(model, self.block_bytes)
+        self.padding = Padding(self.block_bytes, block_bytes, state_ends)
 
     def _temporary_bytes(self) -> int:
         """Return a bound on the tensors that are alive at once in a step, were all float32."""
@@ -94,6 +101,7 @@ class TorchBackend(DeviceBackend):
     @torch.inference_mode()
     def forward(self, step: Step) -> NDArray[np.float32]:
         self._recurrence.forget_drafts()
+        self.padding.clear(self._recurrence.pool.view(torch.uint8), step)
         ends = np.cumsum([span.num_draws for span in step.spans]).tolist()
         if rows := self._run_layers(step):
             self._write_logits(rows, ends)

@@ -33,6 +33,14 @@ def place_layers(model: Architecture, block_bytes: int) -> dict[DeltaNet, slice]
     return {net: slice(*edges[i : i + 2]) for i, net in enumerate(nets)}
 
 
+def find_state_ends(model: Architecture, block_bytes: int) -> dict[int, int]:
+    """Return the byte at which each layer's share of a state ends, by its last block."""
+    return {
+        place.stop - 1: (4 * count_state_values(net) - 1) % block_bytes + 1
+        for net, place in place_layers(model, block_bytes).items()
+    }
+
+
 class Recurrence:
     """Computes a model's recurrent layers.
 

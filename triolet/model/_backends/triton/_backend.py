@@ -107,6 +107,7 @@ class TritonBackend:
         size = next((size for size in self._sizes.graphs if size >= num_tokens), None)
         has_embeddings = any(embedded_rows(step.spans, self._model.hidden_size))
         with waiting_on_error(self._device):
+            self._reference.padding.clear(self._decoder.blocks, step)
             if size is not None and use_graphs and not has_embeddings:
                 batch = make_batch(step.spans, _present(step), self._decoding.tokens)
                 pad_batch(batch, size, self._spare_block)

@@ -57,7 +57,7 @@ class Decoder:
 
     def __init__(self, model: Architecture, weights: Weights, blocks: Tensor) -> None:
         """*blocks* is ``[blocks, bytes]``."""
-        self._model, self._weights = model, weights
+        self._model, self._weights, self.blocks = model, weights, blocks
         self._kv = view_blocks(model, blocks.view(weights.dtype))
         self._states = blocks.view(torch.float32)
         self._places = place_layers(model, blocks.shape[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -67,6 +67,16 @@ def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -
     return float(np.sqrt((logits - expected).var(axis=1).mean() / expected.var(axis=1).mean()))
 
 
+def make_images(reference: TorchBackend, tiles: Sequence[Tile]) -> Media:
+    """Fill the tiles with random tokens' embeddings, which have the size that the model expects."""
+    model, random, embedded = reference.architecture, np.random.default_rng(1), []
+    for tile in tiles:
+        tokens = random.integers(model.vocab_size, size=tile.end - tile.start).tolist()
+        values = reference.weights[model.embedding][tokens] * model.embedding_scale
+        embedded.append(Embedded(tile.start, tile.end, array("f", values.flatten().tolist())))
+    return Media(tiles, embedded)
+
+
 def _count_trial_blocks(reference: TorchBackend) -> int:
     return _TRIAL_BLOCKS + _TRIAL_STATES * reference.blocks_per_state
 
@@ -98,7 +108,7 @@ def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[
     blocks = array("i", range(_TRIAL_BLOCKS))[::-1]
     state_blocks = array("i", range(_TRIAL_BLOCKS, _count_trial_blocks(reference)))[::-1]
     first, moved, second = (state_blocks[i::_TRIAL_STATES] for i in range(_TRIAL_STATES))
-    media = _trial_image(reference, Tile(2, 3, 5)) if model.has_axes else None
+    media = make_images(reference, [Tile(2, 3, 5)]) if model.has_axes else None
 
     def span(start: int, end: int, first_block: int, num_draws: int, *states: Ids) -> Span:
         state = StateBlocks(states[0], states[-1]) if reference.blocks_per_state else None
@@ -112,14 +122,6 @@ def _trial_steps(reference: TorchBackend, largest_graph: int) -> Iterator[tuple[
     if reference.blocks_per_state:
         spans = span(length + 1, length + 2, 1, 1, moved), span(short + 2, short + 4, 0, 2, second)
         yield "a step after a draft", Step(spans, bytearray(2))
-
-
-def _trial_image(reference: TorchBackend, tile: Tile) -> Media:
-    """Its embeddings are those of some tokens, so they have the size that the model expects."""
-    table = reference.weights[reference.architecture.embedding]
-    tokens = np.random.default_rng(1).integers(len(table), size=tile.end - tile.start)
-    values = array("f", table[tokens.tolist()].flatten().tolist())
-    return Media([tile], [Embedded(tile.start, tile.end, values)])
 
 
 def _accept_draft(span: Span) -> Span:

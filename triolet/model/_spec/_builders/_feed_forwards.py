@@ -49,26 +49,32 @@ def gated_mlp(
 def experts(
     config: Config,
     *,
+    module: str = "mlp.experts",
     size_key: str = "intermediate_size",
+    chosen_key: str = "num_experts_per_tok",
     normalizes: bool = True,
     activation: Activation | None = None,
     bias: bool = False,
     shared: ByLayer[GatedMlp] | None = None,
+    input_norm: str = "post_attention_layernorm",
+    sum_norm: str | None = None,
     norm_offset: float = 0,
 ) -> ByLayer[Experts]:
     """Describe each layer's mixture of experts. The router also weighs a *shared* expert."""
     count_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
-    num_experts, num_chosen = config.count(count_key), config.count("num_experts_per_tok")
+    num_experts, num_chosen = config.count(count_key), config.count(chosen_key)
     if num_chosen > num_experts:
         raise ValueError(f"a token can't have {num_chosen} of {num_experts} experts")
     scores = {"gate": num_experts} | ({"shared_expert_gate": 1} if shared else {})
     routed = gated_mlp(
         config,
-        module="mlp.experts",
+        module=module,
         size_key=size_key,
         activation=activation,
         bias=bias,
         num_experts=num_experts,
+        input_norm=input_norm,
+        output_norm=sum_norm,
         norm_offset=norm_offset,
     )
 

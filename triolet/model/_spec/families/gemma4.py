@@ -11,6 +11,7 @@ from triolet.model._spec._builders import (
     ByLayer,
     attention,
     decoder,
+    experts,
     gated_mlp,
     linear,
     read_activation,
@@ -19,7 +20,7 @@ from triolet.model._spec._builders import (
     text_part,
 )
 from triolet.model._spec._config import Config
-from triolet.model._spec._layers import Attention, Experts, FeedForward, GatedMlp, LayerEmbedding
+from triolet.model._spec._layers import Attention, FeedForward, LayerEmbedding
 from triolet.model._spec._weights import Parameter
 
 _DEFAULTS = {
@@ -145,33 +146,29 @@ def _feed_forward(config: Config, number: int) -> FeedForward:
     """With experts, the usual MLP is the shared one, and each of the two has norms of its own."""
     if config.get("use_double_wide_mlp") and number >= _first_sharing(config):
         config = config.with_values(intermediate_size=2 * config.count("intermediate_size"))
-    mlp = functools.partial(
-        gated_mlp, config, activation=read_activation(config, "hidden_activation")
-    )
+    activation = read_activation(config, "hidden_activation")
     before, after = "pre_feedforward_layernorm", "post_feedforward_layernorm"
+    mlp = functools.partial(gated_mlp, config, activation=activation, input_norm=before)
     if not config.get("enable_moe_block"):
-        return mlp(input_norm=before, output_norm=after)(number)
+        return mlp(output_norm=after)(number)
 
-    num_experts, hidden_size = config.count("num_experts"), config.count("hidden_size")
-    num_chosen, layer = config.count("top_k_experts"), f"model.layers.{number}"
-    if num_chosen > num_experts:
-        raise ValueError(f"a token can't have {num_chosen} of {num_experts} experts")
-    routed: ByLayer[GatedMlp] = mlp(
+    mixture = experts(
+        config,
         module="experts",
         size_key="moe_intermediate_size",
-        num_experts=num_experts,
+        chosen_key="top_k_experts",
+        activation=activation,
         input_norm=f"{before}_2",
-        output_norm=f"{after}_2",
-    )
+        sum_norm=f"{after}_2",
+    )(number)
+    layer, size = f"model.layers.{number}", config.count("hidden_size")
     plain = rms_norm(config, None)
-    return Experts(
-        input_norm=attrs.evolve(plain, weight=f"{layer}.router.scale", scale=hidden_size**-0.5),
-        router=linear(f"{layer}.router", {"proj": num_experts}, hidden_size),
-        num_chosen=num_chosen,
-        normalizes=True,
-        expert_scales=Parameter(f"{layer}.router.per_expert_scale", (num_experts,)),
-        routed=routed(number),
-        shared=mlp(input_norm=before, output_norm=f"{after}_1")(number),
+    return attrs.evolve(
+        mixture,
+        input_norm=attrs.evolve(plain, weight=f"{layer}.router.scale", scale=size**-0.5),
+        router=linear(f"{layer}.router", {"proj": mixture.num_experts}, size),
+        expert_scales=Parameter(f"{layer}.router.per_expert_scale", (mixture.num_experts,)),
+        shared=mlp(output_norm=f"{after}_1")(number),
         output_norm=rms_norm(config, f"{layer}.{after}"),
     )
 

@@ -25,14 +25,19 @@ def count_piece_words(nets: Iterable[DeltaNet]) -> int:
     return max((max(_matrix_words(net), _recent_words(net)) for net in nets), default=0)
 
 
+def find_state_ends(nets: Sequence[DeltaNet], block_words: int) -> dict[int, int]:
+    """Return the byte at which the last piece ends, in each of a state's blocks."""
+    sizes = _list_pieces(nets)
+    places = zip(_pack(sizes, block_words), sizes, strict=True)
+    return {block: 4 * (offset + size) for (block, offset), size in places}
+
+
 def make_recurrence(
     nets: Sequence[DeltaNet], norms: Mapping[RmsNorm, int], block_words: int, members: int
 ) -> tuple[Recurrence, int]:
     """Also return how many blocks a state fills."""
     owners = [net for net in nets for _ in range(net.num_heads)]
-    # All matrices come first, since published models' blocks are a whole number of them.
-    sizes = [*map(_matrix_words, owners), *map(_recent_words, owners)]
-    places = list(_pack(sizes, block_words))
+    places = list(_pack(_list_pieces(nets), block_words))
     key_heads = [each for net in nets for each in net.key_heads]
     heads = [(*places[i], *places[len(owners) + i], key, 0, 0) for i, key in enumerate(key_heads)]
     firsts = itertools.accumulate((net.num_heads for net in nets), initial=0)
@@ -75,6 +80,12 @@ def _lay_out(net: DeltaNet) -> tuple[int, int, int, int]:
     """Return where a head's queries, keys and values start among its channels, and their end."""
     keys = round_up(net.key_dim, LANES)
     return 0, keys, 2 * keys, 2 * keys + round_up(net.value_dim, STRIP)
+
+
+def _list_pieces(nets: Sequence[DeltaNet]) -> list[int]:
+    """All matrices come first, since published models' blocks are a whole number of them."""
+    owners = [net for net in nets for _ in range(net.num_heads)]
+    return [*map(_matrix_words, owners), *map(_recent_words, owners)]
 
 
 def _matrix_words(net: DeltaNet) -> int:
