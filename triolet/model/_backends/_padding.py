@@ -1,7 +1,7 @@
 """Clears the bytes of blocks that a model with recurrent layers doesn't use.
 
-Its blocks hold keys and values at one time, and a piece of a state at another. So their unused bytes
-would keep some of an earlier reply's data, and a tier would store that with this reply's.
+Its blocks hold keys and values at one time, and a piece of a state at another. So their unused
+bytes would keep some of an earlier reply's data, and a tier would store that with this reply's.
 """
 
 from __future__ import annotations

@@ -26,7 +26,10 @@ KINDS = {
     "layers that run twice": "dory",
     "a mask with room for images": "gemma4_unified",
 }
-QWEN3_VL_TEXT = TEXT | {"head_dim": 12, "rope_parameters": QWEN3_5_ROPE | {"partial_rotary_factor": 1}}
+QWEN3_VL_TEXT = TEXT | {
+    "head_dim": 12,
+    "rope_parameters": QWEN3_5_ROPE | {"partial_rotary_factor": 1},
+}
 FEW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 WITH_A_TOWER = {
     "qwen3_vl": QWEN3_5 | {"text_config": QWEN3_VL_TEXT},
@@ -43,7 +46,9 @@ def test_logits_match_batched_chunked_and_cached(model_type, tmp_path):
 
 @pytest.mark.parametrize("model_type", WITH_A_TOWER)
 def test_a_model_with_a_tower_that_we_lack_serves_text(model_type, tmp_path, caplog):
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(WITH_A_TOWER[model_type]))
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(WITH_A_TOWER[model_type])
+    )
     reference = randomized(transformers.AutoModelForImageTextToText.from_config(config))
     reference.save_pretrained(tmp_path)
     tokens = random_tokens(40)
