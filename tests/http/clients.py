@@ -152,7 +152,13 @@ class Site:
 
 @asynccontextmanager
 async def open_fake_site(
-    *, access=None, max_connections=100, seconds_per_layer=0.001, max_context=16384, **settings
+    *,
+    access=None,
+    max_connections=100,
+    seconds_per_layer=0.001,
+    max_context=16384,
+    open_runtime=open_fake_runtime,
+    **settings,
 ):
     """The listener of ``triolet serve`` in this process."""
     worker = FakeWorker(FakeModel(1024), seconds_per_layer=seconds_per_layer)
@@ -160,7 +166,7 @@ async def open_fake_site(
     listener = Listener(gate, max_connections=max_connections, stall_timeout=patience)
     with listen("127.0.0.1", 0) as sock:
         async with (
-            open_fake_runtime(worker, max_context=max_context, **settings) as runtime,
+            open_runtime(worker, max_context=max_context, **settings) as runtime,
             trio.open_nursery() as nursery,
         ):
             with gate.open(runtime, AccessSettings(**access or {})):
