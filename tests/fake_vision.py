@@ -28,7 +28,7 @@ class FakeTile:
     size: int
 
     def __len__(self):
-        return 200
+        return self.size
 
     @property
     def values(self):

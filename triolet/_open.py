@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from typing import Any
 
+import attrs
 import trio
 
 from triolet._blame import blaming_keywords
@@ -129,11 +130,13 @@ def _load(
     from triolet.model._drafting._loading import open_draft_checkpoint
     from triolet.model._drafting._model import DraftedModel
     from triolet.model._drafting._states import count_state_blocks
+    from triolet.model._encoders.vision._loading import open_tower
     from triolet.model._identity import identify
     from triolet.model._load import Compute, estimate_bytes, estimate_pool_bytes, load_model
     from triolet.model._sources._checkpoint import open_checkpoint
     from triolet.model._sources._purpose import NotADecoderError
     from triolet.model._text._loading import load_text
+    from triolet.model._text.templates._images import Placeholder
 
     try:
         checkpoint = open_checkpoint(
@@ -151,7 +154,14 @@ def _load(
         quantize=settings.quantize,
         gpu_memory_budget=settings.gpu_memory_budget,
     )
-    tokenizer, defaults = load_text(checkpoint, settings.chat_template)
+    # An image that filled the context would leave no room for a question and its reply.
+    tower = open_tower(checkpoint, compute, min(settings.max_image_tokens, max_context * 3 // 4))
+    if tower and compute.gpu_memory_budget:
+        compute = attrs.evolve(
+            compute, gpu_memory_budget=max(1, compute.gpu_memory_budget - tower.device_bytes)
+        )
+    placeholder = Placeholder(tower.placeholder, tower.image_token) if tower else None
+    tokenizer, defaults = load_text(checkpoint, settings.chat_template, placeholder)
     try:
         read_sampling(defaults, tokenizer.vocab_size)
     except InvalidRequestError as error:
@@ -160,12 +170,12 @@ def _load(
     draft = None
     if settings.draft_model:
         draft = open_draft_checkpoint(settings.draft_model, checkpoint, tokenizer, compute)
-    plan = EncoderPlan.beside_model(settings)
+    plan = EncoderPlan.beside_model(settings, tower)
     trim_heap()
     to_load = estimate_bytes(checkpoint, compute) + (draft.estimate_bytes() if draft else 0)
     to_load += plan.estimate_bytes()
     held = max(0, resident_bytes() - baseline)
-    needed = _division.least_budget(held + to_load, max_context)
+    needed = _division.least_budget(held + to_load, max_context, plan.image_chore_bytes)
     num_tokens = min(max_context, _division.USEFUL_TOKENS)
     pool_bytes = estimate_pool_bytes(checkpoint, compute, num_tokens)
     pool_bytes += draft.estimate_pool_bytes(num_tokens) if draft else 0
@@ -173,11 +183,11 @@ def _load(
     budget = _settle_budget(settings.memory_budget, needed, enough, held)
 
     loaded.callback(trim_heap)
+    encoders = plan.load(thread, loaded, check_cancelled)  # First, as a GPU's pool takes the rest.
     model = loaded.enter_context(closing(load_model(checkpoint, compute, check_cancelled)))
     models = [model]
     if draft:
         models.append(loaded.enter_context(closing(draft.load(check_cancelled))))
-    encoders = plan.load(thread, loaded, check_cancelled)
     storage = Storage()
     if settings.cache_dir or settings.cache_url:
         identity = identify(checkpoint, model, check_cancelled)
@@ -200,6 +210,7 @@ def _load(
         max_context=max_context,
         max_requests=settings.max_running + settings.max_waiting,
         blocks_per_state=model.blocks_per_state,
+        image_chore_bytes=plan.image_chore_bytes,
     )
     model.allocate(division.num_blocks)
     logger.info("loaded %s: %s", name, model.description)

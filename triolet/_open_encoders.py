@@ -1,4 +1,4 @@
-"""Wires the embedding model and the rerank model to a runtime."""
+"""Wires the encoders to a runtime: an embedding model, a rerank model, and a vision tower."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ import attrs
 from triolet._errors import StartupError
 from triolet._settings import RuntimeSettings, flag
 from triolet._system._cgroups import usable_cores
+from triolet.runtime._cache._tails import TAIL_BYTES
 from triolet.runtime._encoding._passes import PassRunner, working_bytes
 from triolet.runtime._encoding._request import Encoders
 from triolet.runtime._engine._worker import ModelThread
+from triolet.runtime._images._feeding import MAX_OPEN_IMAGES
 
 if TYPE_CHECKING:
     from triolet.model._encoders._loading import EncoderCheckpoint
+    from triolet.model._encoders.vision._checkpoint import TowerCheckpoint
     from triolet.model._sources._purpose import Purpose
 
 logger = logging.getLogger("triolet")
@@ -39,16 +42,23 @@ class EncoderPlan:
     checkpoints: list[EncoderCheckpoint]
     _settings: RuntimeSettings
     _own_purpose: Purpose | None = None  # That of the runtime's own model, if it is an encoder.
+    _tower: TowerCheckpoint | None = None
 
     @classmethod
-    def beside_model(cls, settings: RuntimeSettings) -> EncoderPlan:
+    def beside_model(
+        cls, settings: RuntimeSettings, tower: TowerCheckpoint | None = None
+    ) -> EncoderPlan:
         """Open those that the settings name. Without any, PyTorch is not imported."""
         names: dict[Purpose, str | None] = {
             "embedding": settings.embedding_model,
             "rerank": settings.rerank_model,
         }
         wanted = [(name, purpose) for purpose, name in names.items() if name]
-        return cls([_open(name, purpose, settings, None) for name, purpose in wanted], settings)
+        return cls(
+            [_open(name, purpose, settings, None) for name, purpose in wanted],
+            settings,
+            tower=tower,
+        )
 
     @classmethod
     def with_own(cls, name: str, purpose: Purpose, settings: RuntimeSettings) -> EncoderPlan:
@@ -64,18 +74,31 @@ class EncoderPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(each.weight_bytes for each in self.checkpoints)
+        return sum(each.weight_bytes for each in self._all)
 
     @property
     def working_bytes(self) -> int:
-        return working_bytes(each.network for each in self.checkpoints)
+        """What passes take, and the pixels and embeddings of images."""
+        networks = [each.network for each in self.checkpoints]
+        if self._tower is None:
+            return working_bytes(networks)
+        images = MAX_OPEN_IMAGES * self._tower.image_bytes + TAIL_BYTES
+        return working_bytes([*networks, self._tower.tower]) + images
+
+    @property
+    def image_chore_bytes(self) -> int:
+        return self._tower.chore_bytes if self._tower else 0
+
+    @property
+    def _all(self) -> list[EncoderCheckpoint | TowerCheckpoint]:
+        return [*self.checkpoints, *filter(None, [self._tower])]
 
     def estimate_bytes(self) -> int:
-        return self.working_bytes + sum(each.estimate_bytes() for each in self.checkpoints)
+        return self.working_bytes + sum(each.estimate_bytes() for each in self._all)
 
     def load(
         self, thread: ModelThread, loaded: ExitStack, check_cancelled: Callable[[], None]
-    ) -> Encoders | None:
+    ) -> Encoders:
         """Load them on *thread*, where this is called. Closing *loaded* frees them."""
         models = {}
         for each in self.checkpoints:
@@ -86,8 +109,11 @@ class EncoderPlan:
             models[str(each.purpose)] = model
             message = "loaded the %s model %s: float32, cpu, texts of up to %d tokens"
             logger.info(message, each.purpose, each.name, model.encoder.max_tokens)
-        embedding, rerank = models.get("embedding"), models.get("rerank")
-        return Encoders(PassRunner(thread), embedding, rerank) if models else None
+        vision = None
+        if self._tower is not None:
+            loaded.callback(self._tower.close)
+            vision = self._tower.load(check_cancelled)
+        return Encoders(PassRunner(thread), models.get("embedding"), models.get("rerank"), vision)
 
 
 def _open(

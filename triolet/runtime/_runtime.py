@@ -119,7 +119,7 @@ class Runtime:
         )
         self._engine = Engine(scheduler, worker)
         self._tokenizer = tokenizer
-        self._workspace = Workspace(division.workspace)
+        self._workspace = Workspace(division.workspace, division.image_chore_bytes)
         self._grammars = Grammars(tokenizer, self._workspace)
         self._encoders = encoders or Encoders(PassRunner(ModelThread()))
         vision = self._encoders.vision

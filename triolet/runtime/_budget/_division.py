@@ -14,6 +14,9 @@ NODE_BYTES = 1024  # The cache's entry for a block, and its places in the tiers'
 MIN_BUFFER_BYTES = 16 * MIB
 MIN_BLOCKS = 16
 USEFUL_TOKENS = 2048  # A budget that is advised has a pool of this many, so that a chat fits.
+# A model that sees gets bodies and files of megabytes, so it has this much more for buffers.
+MIN_IMAGE_BUFFER_BYTES, IMAGE_BUFFER_BYTES = 48 * MIB, 256 * MIB
+SMALL_IMAGE_BYTES = 64 * MIB  # Of the workspace.
 
 
 def headroom_bytes(max_context: int) -> int:
@@ -21,16 +24,23 @@ def headroom_bytes(max_context: int) -> int:
     return 24 * MIB + 128 * max_context
 
 
-def workspace_bytes(max_context: int) -> int:
-    """This is for chores. It holds a grammar's compiler, or a chat that fills the context."""
-    return 24 * MIB + 384 * max(max_context, 1024)
+def workspace_bytes(max_context: int, image_chore_bytes: int = 0) -> int:
+    """This is for chores. It holds a grammar's compiler, or a chat that fills the context.
+
+    For a model that sees it also holds the largest image, and small ones beside it.
+    """
+    images = image_chore_bytes + SMALL_IMAGE_BYTES if image_chore_bytes else 0
+    return 24 * MIB + 384 * max(max_context, 1024) + images
 
 
-def least_budget(model_bytes: int, max_context: int) -> int:
+def least_buffers(image_chore_bytes: int) -> int:
+    return MIN_BUFFER_BYTES + (MIN_IMAGE_BUFFER_BYTES if image_chore_bytes else 0)
+
+
+def least_budget(model_bytes: int, max_context: int, image_chore_bytes: int = 0) -> int:
     """The budget below which there is no room for a KV pool at all."""
-    return (
-        model_bytes + headroom_bytes(max_context) + workspace_bytes(max_context) + MIN_BUFFER_BYTES
-    )
+    workspace = workspace_bytes(max_context, image_chore_bytes)
+    return model_bytes + headroom_bytes(max_context) + workspace + least_buffers(image_chore_bytes)
 
 
 def enough_budget(needed: int, pool_bytes: int = 0) -> int:
@@ -59,6 +69,7 @@ class BudgetDivision:
     num_blocks: int
     block_bytes: int
     blocks_per_state: int = 0
+    image_chore_bytes: int = 0
 
     @property
     def pool_tokens(self) -> int:
@@ -88,11 +99,13 @@ def divide(
     max_context: int,
     max_requests: int,
     blocks_per_state: int = 0,
+    image_chore_bytes: int = 0,
 ) -> BudgetDivision:
     """Give buffers what a full queue needs, up to a third of what is spare, and the pool the rest.
 
     Args:
         device_blocks: How many blocks fit on the device, if the pool is not in host memory.
+        image_chore_bytes: What decoding the largest image takes, or 0 if the model can't see.
     """
     block_cost = NODE_BYTES + (block_bytes if device_blocks is None else 0)
     min_blocks = MIN_BLOCKS + blocks_per_state
@@ -102,13 +115,17 @@ def divide(
             f"a reply and its recurrent state need {format_size(min_blocks * block_bytes)}; raise "
             "--gpu-memory-budget, or choose a smaller model"
         )
-    needed = least_budget(resident, max_context) + min_blocks * block_cost
+    needed = least_budget(resident, max_context, image_chore_bytes) + min_blocks * block_cost
     if budget < needed:
         pool_bytes = min(max_context, USEFUL_TOKENS) // BLOCK_TOKENS * block_cost
         raise too_small(budget, enough_budget(needed, pool_bytes))
     wanted = 64 * MIB + max_requests * (2 * REQUEST_BYTES + TOKEN_BYTES * max_context)
-    buffers = min(wanted, MIN_BUFFER_BYTES + (budget - needed) // 3)
-    headroom, workspace = headroom_bytes(max_context), workspace_bytes(max_context)
+    wanted += IMAGE_BUFFER_BYTES if image_chore_bytes else 0
+    buffers = min(wanted, least_buffers(image_chore_bytes) + (budget - needed) // 3)
+    headroom, workspace = (
+        headroom_bytes(max_context),
+        workspace_bytes(max_context, image_chore_bytes),
+    )
     num_blocks = (budget - resident - headroom - workspace - buffers) // block_cost
     return BudgetDivision(
         budget=budget,
@@ -119,4 +136,5 @@ def divide(
         num_blocks=num_blocks if device_blocks is None else min(num_blocks, device_blocks),
         block_bytes=block_bytes,
         blocks_per_state=blocks_per_state,
+        image_chore_bytes=image_chore_bytes,
     )

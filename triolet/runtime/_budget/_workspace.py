@@ -7,8 +7,9 @@ One chore computes at a time, for a few milliseconds. Turns go to the oldest and
 alternately, so that a long chore neither blocks a short one nor starves. Passing a turn takes a
 round of the event loop, so a few chores that should need less than one may start out of turn.
 
-The oldest may have two thirds of the workspace, and the others share the rest. So the oldest can
-always finish, and one that has to wait for memory gets it at the latest when it is the oldest.
+The oldest may have two thirds of the workspace, or more if the largest image needs that, and the
+others share the rest. So the oldest can always finish, and one that has to wait for memory gets it
+at the latest when it is the oldest.
 The longer a chore is, the more of the shared part it must leave free for shorter ones.
 """
 
@@ -99,8 +100,8 @@ class _Chore:
 class Workspace:
     """Shares memory and turns among the chores of all requests."""
 
-    def __init__(self, total: int) -> None:
-        self.most = total * 2 // 3
+    def __init__(self, total: int, largest_chore: int = 0) -> None:
+        self.most = max(total * 2 // 3, largest_chore)
         self._shared = total - self.most
         self._chores: list[_Chore] = []  # The oldest first.
         self._computing: _Chore | None = None

@@ -20,6 +20,11 @@ MAX_PADDING = 48  # In one batch. On a CPU, this costs about as much as starting
 MAX_STRETCH = 8  # How much longer than the lead's longest item another job's may be.
 
 
+def small_tokens(encoder: Encoder[Any]) -> int:
+    """Return how many tokens a small pass may have. A tower has none, as its tiles take long."""
+    return min(SMALL_TOKENS, encoder.batch_tokens)
+
+
 class Job:
     """The items that one request wants encoded, and what has come of them."""
 
@@ -87,8 +92,8 @@ class Batcher:
 
     def next_small_batch(self) -> list[Row]:
         """Return rows of small jobs only, with at most `SMALL_TOKENS` in all."""
-        jobs = [job for job in self._ready() if job.waiting_tokens <= SMALL_TOKENS]
-        return _fill(jobs[0], jobs, min(SMALL_TOKENS, jobs[0].encoder.batch_tokens)) if jobs else []
+        jobs = [job for job in self._ready() if job.waiting_tokens <= small_tokens(job.encoder)]
+        return _fill(jobs[0], jobs, small_tokens(jobs[0].encoder)) if jobs else []
 
     def _ready(self) -> list[Job]:
         return [job for job in self.jobs if job.waiting_tokens and not job.is_over]

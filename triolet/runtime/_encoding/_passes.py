@@ -18,7 +18,7 @@ import trio
 from triolet._errors import GenerationError
 from triolet._protocol import Encoder, Floats
 from triolet._system._memory import trim_heap
-from triolet.runtime._encoding._batches import SMALL_TOKENS, Batcher, Job, Row
+from triolet.runtime._encoding._batches import Batcher, Job, Row, small_tokens
 from triolet.runtime._engine._engine import TRIM_DELAY
 from triolet.runtime._engine._worker import ModelThread
 
@@ -32,7 +32,8 @@ def working_bytes(encoders: Iterable[Encoder[Any]]) -> int:
     largest = small = 0
     for encoder in encoders:
         largest = max(largest, encoder.pass_bytes(max(encoder.max_tokens, encoder.batch_tokens)))
-        small = max(small, encoder.pass_bytes(SMALL_TOKENS))
+        num_tokens = small_tokens(encoder)
+        small = max(small, encoder.pass_bytes(num_tokens) if num_tokens else 0)
     return largest + small
 
 
