@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import random
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -226,7 +227,7 @@ async def test_a_budget_with_no_room_for_the_draft_model_is_refused(tiny_checkpo
     needs = []
     for chosen in settings | {"draft_model": tiny_checkpoint}, settings:
         message = await refusal(tiny_checkpoint, **chosen)
-        needs.append(int(message.split("at least ")[1].split(" MiB")[0]))
+        needs.append(int(re.findall(r"(\d+)MiB", message)[-1]))
     assert needs[1] - needs[0] > 80
 
 
