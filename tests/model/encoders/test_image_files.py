@@ -208,9 +208,18 @@ def jpeg_that_claims(width, height, **options):
     return data.replace(struct.pack(">BHH", 8, 400, 560), struct.pack(">BHH", 8, height, width))
 
 
-def test_a_phones_200_megapixels_pass_the_check():
-    file = open_image(jpeg_that_claims(16320, 12240), "it", UNLIMITED)
-    assert (file.width, file.height, file.media_type) == (4080, 3060, "image/jpeg")
+@pytest.mark.parametrize(
+    ("make", "size"),
+    [
+        (lambda: jpeg_that_claims(16320, 12240), (4080, 3060)),
+        (lambda: jpeg_that_claims(8160, 6120, progressive=True), (2040, 1530)),
+        (lambda: png(4096, 4096, 16, 6), (4096, 4096)),
+        (lambda: saved(Image.new("RGB", (4032, 3024)), "WEBP", method=0), (4032, 3024)),
+    ],
+)
+def test_the_largest_pictures_that_people_have_pass_the_check(make, size):
+    file = open_image(make(), "it", UNLIMITED)
+    assert (file.width, file.height) == size
 
 
 def gif_that_claims(side):

@@ -27,7 +27,7 @@ from triolet.model._encoders.vision._pixels import as_shown, upright_size
 
 MAX_PIXELS = 4096 * 4096  # As decoded. A JPEG with more is decoded at 1/2, 1/4 or 1/8 of its size.
 MAX_SIDE = 65535
-DECODE_BYTES = 224 * 2**20  # The most that one call of `open_image` or `decode` reserves.
+DECODE_BYTES = 176 * 2**20  # The most that `open_image` or `decode` reserves for itself.
 # For the keys of cached blocks. Raise the number with any change to the pixels that a file gives.
 DECODER_IDENTITY = f"1, Pillow {PIL.__version__}"
 
@@ -59,8 +59,12 @@ def open_image(image: object, param: str, allowance: Allowance) -> ImageFile:
         return ImageFile(image, width, height, media_type=f"image/{picture.format}".lower())
 
 
-def decode(file: ImageFile, param: str, allowance: Allowance) -> Image.Image:
+def decode(file: ImageFile, param: str, allowance: Allowance, then_bytes: int = 0) -> Image.Image:
     """Return the picture, or the first frame of an animation, upright and in RGB.
+
+    Args:
+        then_bytes: What the caller will take beside the picture. It is reserved too, as far as
+            the memory that decoding has freed by then does not cover it.
 
     Raises:
         InvalidRequestError: If the file is damaged or cut short. The error blames *param*.
@@ -72,7 +76,10 @@ def decode(file: ImageFile, param: str, allowance: Allowance) -> Image.Image:
         pieces = 1 + picture.width * picture.height // _PIECE_PIXELS
         picture.decodermaxblock = min(max(len(file.data) // pieces, 256), 2**16)
         picture.load()
-        return as_shown(picture, picture.orientation(), reading)
+        shown = as_shown(picture, picture.orientation(), reading)
+    picture.close()
+    allowance.reserve(max(0, 4 * shown.width * shown.height + then_bytes - reading.reserved))
+    return shown
 
 
 def _open(data: bytes, reading: _Reading) -> tuple[Picture, int]:
@@ -87,20 +94,23 @@ def _open(data: bytes, reading: _Reading) -> tuple[Picture, int]:
     source.in_header = False
 
     width, height = picture.size
-    fitting = (n for n in (1, 2, 4, 8) if ceil(width / n) * ceil(height / n) <= MAX_PIXELS)
-    if 1 < (scale := next(fitting, 1)) <= min(width, height):
-        picture.draft(None, (width // scale, height // scale))  # Only a JPEG heeds it.
-    _check_size(picture, reading)
-
-    picture_bytes = 4 * picture.width * picture.height
-    needed = picture_bytes + max(picture.working_bytes(), picture_bytes) + _STRIP_BYTES
-    if reading.used + needed > DECODE_BYTES:
-        kind = "progressive JPEG file" if picture.info.get("progressive") else reading.kind
-        raise reading.refusal(
-            f"has {width} x {height} pixels, and this {kind} would take more than the limit of "
-            f"{DECODE_BYTES >> 20} MiB to decode; scale it down, or save it as a baseline JPEG"
-        )
-    return picture, needed
+    scales = (1, 2, 4, 8) if picture.format == "JPEG" else (1,)
+    for scale in (each for each in scales if each <= min(width, height)):
+        pixels = ceil(width / scale) * ceil(height / scale)
+        # The decoder's own memory is free again by the time that the upright copy is made.
+        needed = 4 * pixels + max(picture.working_bytes(), 4 * pixels) + _STRIP_BYTES
+        if pixels <= MAX_PIXELS and reading.used + needed <= DECODE_BYTES:
+            picture.draft(None, (width // scale, height // scale))
+            _check_size(picture, reading)
+            return picture, needed
+    if picture.info.get("progressive"):
+        reading.kind = "progressive JPEG file"
+    else:
+        _check_size(picture, reading)
+    raise reading.refusal(
+        f"has {width} x {height} pixels, and this {reading.kind} would take more than the limit of "
+        f"{DECODE_BYTES >> 20} MiB to decode; scale it down, or save it as a baseline JPEG"
+    )
 
 
 def _check_size(image: Image.Image, reading: _Reading) -> None:
@@ -115,7 +125,7 @@ def _make_file(image: Image.Image, reading: _Reading) -> ImageFile:
     """Write the image as a BMP file, which is the quickest to write and to read."""
     _check_size(image, reading)
     with reading.guard():
-        reading.reserve(11 * image.width * image.height + _STRIP_BYTES)
+        reading.reserve(8 * image.width * image.height + _STRIP_BYTES)
         with _loading:
             image.load()
         shown = as_shown(image, exif_orientation(image.info.get("exif")), reading)
@@ -150,7 +160,7 @@ class _Reading:
     def __init__(self, param: str, allowance: Allowance) -> None:
         self.kind = "PIL image"
         self.used = 0
-        self._reserved = 0
+        self.reserved = 0
         self._param = param
         self._allowance = allowance
 
@@ -159,10 +169,10 @@ class _Reading:
         with _passing_through():
             if self.used > DECODE_BYTES:
                 raise self.refusal(f"would take more than {DECODE_BYTES >> 20} MiB to read")
-            if self.used > self._reserved:  # Some is taken ahead, as a header has many small reads.
-                more = min(self.used + _HEADER_BYTES, DECODE_BYTES) - self._reserved
+            if self.used > self.reserved:  # Some is taken ahead, as a header has many small reads.
+                more = min(self.used + _HEADER_BYTES, DECODE_BYTES) - self.reserved
                 self._allowance.reserve(more)
-                self._reserved += more
+                self.reserved += more
 
     def pause(self) -> None:
         with _passing_through():

@@ -49,8 +49,8 @@ class LoadedVision:
 
     def cut(self, file: ImageFile, param: str, allowance: Allowance) -> list[Pixels]:
         views, items = self._plan(file, param), list[Pixels]()
-        image = _files.decode(file, param, allowance)
-        allowance.reserve(_count_cutting_bytes(Size(*image.size), views))
+        cutting_bytes = _count_cutting_bytes(Size(file.width, file.height), views)
+        image = _files.decode(file, param, allowance, then_bytes=cutting_bytes)
         for view in views:
             method = self._family.processor.resample
             image = _resizing.resize(image, view.size, method, allowance.pause)
@@ -77,7 +77,7 @@ def count_image_bytes(shape: TowerShape) -> int:
 
 
 def count_chore_bytes(shape: TowerShape) -> int:
-    """Bound `_count_cutting_bytes` for all images, and add what decoding takes.
+    """Bound `_count_cutting_bytes` for all images, or what decoding takes if that is more.
 
     An image that has been resized along one side has about the geometric mean of the two areas.
     It has more where a short side is rounded up, which is to one position at most.
@@ -85,7 +85,8 @@ def count_chore_bytes(shape: TowerShape) -> int:
     source, view = _files.MAX_PIXELS, shape.max_view_pixels
     halfway = max(view, math.isqrt(source * view)) + shape.token_side * _files.MAX_SIDE
     resizing = _resizing.bound_bytes(halfway, max(_files.MAX_SIDE, view // shape.token_side))
-    return _files.DECODE_BYTES + 2 * PIXEL_BYTES * view + resizing + _count_item_bytes(shape)
+    cutting = 2 * PIXEL_BYTES * view + resizing + _count_item_bytes(shape)
+    return max(_files.DECODE_BYTES, PIXEL_BYTES * source + cutting)
 
 
 def _count_item_bytes(shape: TowerShape) -> int:
