@@ -17,8 +17,8 @@ import huggingface_hub
 import tokenizers
 
 from tests.checkpoints import make_tiny_checkpoint
-from triolet import _open
 from triolet._cli import main
+from triolet._open import _decoder
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 END_TOKEN = 128012
@@ -89,7 +89,7 @@ if __name__ == "__main__":
     _, _, folder, *_ = sys.argv
     tokenizer, worker = (
         tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json"),
-        _open.ThreadWorker,
+        _decoder.ThreadWorker,
     )
-    _open.ThreadWorker = lambda thread, model: worker(thread, ScriptedModel(model, tokenizer))
+    _decoder.ThreadWorker = lambda thread, model: worker(thread, ScriptedModel(model, tokenizer))
     main()

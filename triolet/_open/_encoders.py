@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from triolet._errors import StartupError
+from triolet._open._startup import Startup
 from triolet._settings import RuntimeSettings, flag
 from triolet._system._cgroups import usable_cores
+from triolet._system._memory import trim_heap
+from triolet.runtime._budget import _division
 from triolet.runtime._cache._tails import TAIL_BYTES
+from triolet.runtime._encoding._no_decoder import NoDecoder
 from triolet.runtime._encoding._passes import PassRunner, working_bytes
 from triolet.runtime._encoding._request import Encoders
-from triolet.runtime._engine._worker import ModelThread
+from triolet.runtime._engine._worker import ThreadWorker
 from triolet.runtime._images._feeding import MAX_OPEN_IMAGES
+from triolet.runtime._runtime import Runtime
 
 if TYPE_CHECKING:
     from triolet.model._encoders._loading import EncoderCheckpoint
@@ -96,10 +100,8 @@ class EncoderPlan:
     def estimate_bytes(self) -> int:
         return self.working_bytes + sum(each.estimate_bytes() for each in self._all)
 
-    def load(
-        self, thread: ModelThread, loaded: ExitStack, check_cancelled: Callable[[], None]
-    ) -> Encoders:
-        """Load them on *thread*, where this is called. Closing *loaded* frees them."""
+    def load(self, startup: Startup) -> Encoders:
+        loaded, check_cancelled = startup.loaded, startup.check_cancelled
         models = {}
         for each in self.checkpoints:
             loaded.callback(each.network.close)
@@ -113,7 +115,39 @@ class EncoderPlan:
         if self._tower is not None:
             loaded.callback(self._tower.close)
             vision = self._tower.load(check_cancelled)
-        return Encoders(PassRunner(thread), models.get("embedding"), models.get("rerank"), vision)
+        runner = PassRunner(startup.thread)
+        return Encoders(runner, models.get("embedding"), models.get("rerank"), vision)
+
+
+def load_alone(plan: EncoderPlan, startup: Startup) -> Callable[[], Runtime]:
+    """Load a runtime whose own model is an encoder, and which therefore has no KV pool."""
+    own, settings, held = plan.checkpoints[0], startup.settings, startup.measure_held()
+    max_context = own.network.max_tokens
+    needed = _division.least_budget(held + plan.estimate_bytes(), max_context)
+    budget = startup.settle_budget(held=held, needed=needed, enough=_division.enough_budget(needed))
+    startup.loaded.callback(trim_heap)
+    encoders = plan.load(startup)
+    absent: Any = NoDecoder()
+    division = _division.divide(
+        budget,
+        resident=max(startup.measure_held(), plan.weight_bytes) + plan.working_bytes,
+        block_bytes=absent.block_bytes,
+        device_blocks=0,
+        max_context=max_context,
+        max_requests=settings.max_running + settings.max_waiting,
+    )
+    logger.info("%s", division.describe(plan.weight_bytes))
+    return lambda: Runtime(
+        name=own.name,
+        model=absent,
+        worker=ThreadWorker(startup.thread, absent),
+        tokenizer=absent,
+        defaults={},
+        max_context=max_context,
+        division=division,
+        settings=settings,
+        encoders=encoders,
+    )
 
 
 def _open(
