@@ -1,5 +1,8 @@
 """However a reply's connection ends, nothing stays leased and no text is lost."""
 
+from urllib.parse import urljoin
+
+import attrs
 import httpx
 import pytest
 from playwright.sync_api import expect
@@ -11,23 +14,26 @@ from tests.servers import eventually
 WAYS_OUT = {
     "stop": lambda chat: chat.press("Stop"),
     "escape": lambda chat: chat.page.keyboard.press("Escape"),
-    "new chat": lambda chat: chat.press("New chat"),
+    "delete the chat": lambda chat: chat.act_on(STORY, "Delete"),
     "close the tab": lambda chat: chat.page.close(),
-    "navigate away": lambda chat: chat.page.goto(f"{chat.page.url}health"),
-    "reload": lambda chat: chat.page.reload(),
+    "navigate away": lambda chat: chat.page.goto(urljoin(chat.page.url, "health")),
 }
 
 
 @pytest.mark.parametrize("way", WAYS_OUT)
-def test_leaving_cancels_the_request_and_leaves_nothing_leased(chat, real_server, way):
-    before = real_server.stats()["requests"]
-    chat.start_endless_reply()
+def test_leaving_cancels_the_request_and_leaves_nothing_leased(chat, server, way):
+    before = server.statistics().requests
+    server.say("Once upon a time", hold_after=4)
+    chat.send(STORY)
+    expect(chat.reply).to_have_text("Once")
     WAYS_OUT[way](chat)
-    after = real_server.wait_until_idle()["requests"]
-    assert after == before | {"cancelled": before["cancelled"] + 1}
+    expected = attrs.evolve(before, cancelled=before.cancelled + 1)
+    eventually(lambda: server.statistics().requests == expected)
+    assert server.statistics().blocks.leased == 0
 
 
-def test_text_streams_in_and_stop_shows_the_blocks_coming_back(chat):
+def test_text_streams_in_and_stop_shows_the_blocks_coming_back(real_chat):
+    chat = real_chat
     chat.start_endless_reply()
     so_far = chat.reply.text_content()
     eventually(lambda: len(chat.reply.text_content()) > len(so_far))
@@ -40,16 +46,18 @@ def test_text_streams_in_and_stop_shows_the_blocks_coming_back(chat):
     expect(chat.leased).to_have_text("0")
     expect(chat.page.locator("#cells .leased")).to_have_count(0)
     expect(chat.page.locator("#cells .cached")).not_to_have_count(0)
-    expect(chat.page.get_by_label("Message", exact=True)).to_be_focused()
+    expect(chat.message).to_be_focused()
 
 
-def test_a_page_kept_for_the_back_button_has_stopped_its_reply(chat, real_server):
-    chat.start_endless_reply()
-    chat.page.goto(f"{real_server.url}/health")
-    real_server.wait_until_idle()
+def test_a_page_kept_for_the_back_button_stops_its_reply_and_then_picks_it_up(chat, server):
+    server.say("Once upon a time", hold_after=4)
+    chat.send(STORY)
+    expect(chat.reply).to_have_text("Once")
+    chat.page.goto(f"{server.url}/health")
+    eventually(lambda: server.statistics().blocks.leased == 0)
+    server.release()
     chat.page.go_back(wait_until="commit")
-    expect(chat.turn).to_contain_text("Stopped")
-    expect(chat.leased).to_have_text("0")
+    expect(chat.reply).to_have_text("Once upon a time")
 
 
 def test_a_seeded_reply_survives_cut_connections_with_nothing_lost_or_repeated(real_server, page):

@@ -1,16 +1,18 @@
+import html
 import random
 
 import pytest
 
 # Writes the pieces, and returns the HTML without a link's fixed attributes or a code block's frame.
 RENDER = """async ([pieces, end]) => {
-    const { Markdown } = await import("./assets/markdown.js");
+    const { Markdown } = await import("./assets/markdown/blocks.js");
     const root = document.createElement("div");
     const markdown = new Markdown(root);
     for (const piece of pieces) markdown.write(piece);
     if (end) markdown.end();
     return root.innerHTML
         .replaceAll(' target="_blank" rel="noopener noreferrer"', "")
+        .replaceAll(' tabindex="0"', "")
         .replace(/<figure>.*?<code>(.*?)<.code><.pre><.figure>/gs, "<pre>$1</pre>");
 }"""
 
@@ -20,12 +22,18 @@ WHOLE = {
     "# A\n## B ##\n###### C#\n#d": "<h3>A</h3><h4>B</h4><h6>C#</h6><p>#d</p>",
     "*a* **b** _c_ ~~d~~": "<p><em>a</em> <strong>b</strong> <em>c</em> <del>d</del></p>",
     "***a***": "<p><em><strong>a</strong></em></p>",
-    "*a**b**c*": "<p><em>a<strong>b</strong>c</em></p>",
+    "*a **b** c*": "<p><em>a <strong>b</strong> c</em></p>",
+    '(**a**), "*b*"; **c**-d **e:**f': (
+        '<p>(<strong>a</strong>), "<em>b</em>"; <strong>c</strong>-d <strong>e:</strong>f</p>'
+    ),
+    "**`a`** **(b)** **$5**": (
+        "<p><strong><code>a</code></strong> <strong>(b)</strong> <strong>$5</strong></p>"
+    ),
+    "这是**重点**。": "<p>这是<strong>重点</strong>。</p>",
     "**a *b***": "<p><strong>a <em>b</em></strong></p>",
     "**Note:** a": "<p><strong>Note:</strong> a</p>",
     "2 * 3 * 4, snake_case_name": "<p>2 * 3 * 4, snake_case_name</p>",
     "**a `b [c": "<p>**a `b [c</p>",
-    r"\*a\* \d": r"<p>*a* \d</p>",
     "`*a* <b>` `` ` ``": "<p><code>*a* &lt;b&gt;</code> <code>`</code></p>",
     "42": "<p>42</p>",
     "a\n\n---\n* * *": "<p>a</p><hr><hr>",
@@ -33,9 +41,18 @@ WHOLE = {
     "````\n```\n````": "<pre>```</pre>",
     "~~~\na": "<pre>a</pre>",
     "- a\n  - b\n- c": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ul>",
-    "3. a\n\n4. b\n\nc": '<ol start="3"><li><p>a</p></li><li><p>b</p></li></ol><p>c</p>',
-    "1. a\n  - b": "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li></ol>",
-    "1. a\n   ```\n    b\nc\n   ```": "<ol><li><p>a</p><pre> b\nc</pre></li></ol>",
+    "3. a\n\n7. b": '<ol><li value="3"><p>a</p></li><li value="7"><p>b</p></li></ol>',
+    "* a\n\t+ b": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li></ul>",
+    "- a\n\n    *b*": "<ul><li><p>a</p><p><em>b</em></p></li></ul>",
+    "a\n\n    *b*\n\n\n\t- c\n\nd": (
+        '<p>a</p><pre class="indented"><code>    *b*\n\n\n\t- c</code></pre><p>d</p>'
+    ),
+    "def f():\n    # a\n    return b": (
+        '<p>def f():</p><pre class="indented attached"><code>    # a\n    return b</code></pre>'
+    ),
+    "if a:\n  # b\n  c": "<p>if a:<br>  # b<br>  c</p>",
+    "1. a\n  - b": '<ol><li value="1"><p>a</p><ul><li><p>b</p></li></ul></li></ol>',
+    "1. a\n   ```\n    b\nc\n   ```": '<ol><li value="1"><p>a</p><pre> b\nc</pre></li></ol>',
     "> a\nb\n> > c\n\nd": (
         "<blockquote><p>a<br>b</p><blockquote><p>c</p></blockquote></blockquote><p>d</p>"
     ),
@@ -57,6 +74,26 @@ WHOLE = {
     "<b>&amp;</b>": "<p>&lt;b&gt;&amp;amp;&lt;/b&gt;</p>",
 }
 
+NOT_MARKDOWN = [
+    "2*3*4 = 24",
+    "x**2 + y**2",
+    "(a+b)*(c+d)*(e+f) and a[i]*b[j]*c[k]",
+    "__init__ and __str__",
+    "_private, a_b_c and x_{i} + y_{j}",
+    "f(*args, **kwargs) and g(*a)*2",
+    "char *a, **b; /* c */",
+    "*.py, src/**/*.js and lib.*",
+    'use "*" or "*"',
+    "a password of ****",
+    r"C:\*.txt, \\host\_share and \d+\.\d*",
+    r"\(a\) and \[b\]",
+    ">>> 1 + 1",
+    ">= 5",
+    "+ 3",
+    "|x| + |y|",
+    "~5 or ~6",
+]
+
 HALF_FINISHED = {
     "a **b": "<p>a <strong>b</strong></p>",
     "a **b*": "<p>a <strong>b</strong></p>",
@@ -67,16 +104,15 @@ HALF_FINISHED = {
     "a\n1.": "<p>a</p>",
     "a\n``": "<p>a</p>",
     "```\na\n``": "<pre>a</pre>",
-    "| a | b": "<table><tr><th>a</th><th>b</th></tr></table>",
-    "| a |\n| :-": "<table><tr><th>a</th></tr></table>",
+    "| a |\n|-|\n| b": "<table><tr><th>a</th></tr><tr><td>b</td></tr></table>",
 }
 
 
 @pytest.fixture(scope="module")
-def tab(_real_server, browser):
-    with browser.new_context() as context:
+def tab(_server, launch):
+    with launch("chromium").new_context() as context:
         page = context.new_page()
-        page.goto(_real_server.url)
+        page.goto(_server.url)
         yield page
 
 
@@ -86,8 +122,14 @@ def test_markdown_is_drawn_the_same_whole_and_a_character_at_a_time(tab, text):
     assert tab.evaluate(RENDER, [list(text), True]) == WHOLE[text]
 
 
+@pytest.mark.parametrize("text", NOT_MARKDOWN)
+def test_arithmetic_code_and_paths_keep_every_character(tab, text):
+    assert tab.evaluate(RENDER, [list(text), True]) == f"<p>{html.escape(text, quote=False)}</p>"
+
+
 def test_any_mix_of_marks_ends_up_the_same_however_it_arrives(tab):
     marks = [*"*_`|>-#[]()\\:\n\n\n a\t", "**", "~~", "```", "1. ", "- ", "\n|-|\n", "](http://a)"]
+    marks += ["\n    ", "> "]
     choose = random.Random(0).choices
     texts = [choose(marks, k=30) for _ in range(500)]
     render_all = f"(cases) => Promise.all(cases.map({RENDER}))"
@@ -102,11 +144,18 @@ def test_half_finished_markdown_shows_no_marks(tab, text):
 
 @pytest.mark.parametrize(
     ("start", "piece"),
-    [("", "a *b*\n\n"), ("", "word "), ("```\n", "a = 1\n"), ("", "- a\n"), ("", "| a |\n")],
+    [
+        ("", "a *b*\n\n"),
+        ("", "word "),
+        ("```\n", "a = 1\n"),
+        ("", "- a\n"),
+        ("| a |\n|-|\n", "| a |\n"),
+        ("", "    a\n"),
+    ],
 )
 def test_a_write_redraws_only_the_end_of_a_long_reply(tab, start, piece):
     measure = """async ([start, piece]) => {
-        const { Markdown } = await import("./assets/markdown.js");
+        const { Markdown } = await import("./assets/markdown/blocks.js");
         const root = document.createElement("div");
         const markdown = new Markdown(root);
         markdown.write(start + piece.repeat(10_000));

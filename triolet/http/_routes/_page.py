@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import PurePath
 
 import quart
@@ -19,7 +21,7 @@ _TYPES = {
 }
 _HEADERS = {
     "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     ),
@@ -30,16 +32,25 @@ _HEADERS = {
 
 def add_routes(app: QuartTrio) -> None:
     files = {
-        file.name: (file.read_bytes(), _TYPES[suffix])
-        for file in (resources.files("triolet.http") / "static").iterdir()
-        if (suffix := PurePath(file.name).suffix) in _TYPES
+        name: (file.read_bytes(), _TYPES[suffix])
+        for name, file in _walk(resources.files("triolet.http") / "static")
+        if (suffix := PurePath(name).suffix) in _TYPES
     }
 
     @app.get("/", defaults={"name": "index.html"})
-    @app.get("/assets/<name>")
+    @app.get("/assets/<path:name>")
     @public
     async def page(name: str) -> TrioResponse:
         if name not in files:
             quart.abort(404)
         data, kind = files[name]
         return TrioResponse(data, headers=dict(_HEADERS), content_type=kind)
+
+
+def _walk(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, Traversable]]:
+    """Yield each file below *folder*, with its path from there."""
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _walk(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry

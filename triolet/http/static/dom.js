@@ -8,6 +8,22 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
+
+/** Set a node's text only if it differs, so that a selection stays and nothing is announced twice. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Make `nodes` the children of `parent`. Those that are in place already keep the focus. */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  nodes.forEach((node, index) => {
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
+}
+
 /** Make `button` copy what `getText` returns, and say whether it did. */
 export function copyOnClick(button, getText) {
   button.addEventListener("click", async () => {

@@ -1,61 +1,79 @@
-// Wires the controls, the keyboard and the page's life cycle to the chat and the monitor.
+// Wires the controls, the keyboard and the page's life cycle to the parts that do the work.
 
-import { Chat } from "./chat.js";
+import { chatInAddress, goToChat, keepInAddress, onAddressChange, turnInAddress } from "./chat/address.js";
+import { abortSending, askSuggestion, conversation, isBusy, moveToNewChat, sendDraft, stop } from "./chat/asking.js";
+import { bringBackDraft, cancelEditing, focusComposer, isEditing, switchDraft } from "./chat/composer.js";
+import { leaveAllReplies, pickUpAllReplies, pickUpReply } from "./chat/replies.js";
 import { byId } from "./dom.js";
-import { watch } from "./monitor.js";
-import { onSettingsClosed } from "./settings.js";
+import { drawList, isListOpen, setListOpen } from "./panels/list.js";
+import { watch } from "./panels/monitor.js";
+import { clearProblem, showStorageTrouble } from "./panels/notices.js";
+import { tidyUp } from "./storage/chats.js";
+import { isAtRisk, onChange, onTrouble } from "./storage/database.js";
 
-const message = byId("message");
-const scroller = byId("scroller");
-const hasKeyboard = matchMedia("(hover: hover)").matches;
-let following = true; // Whether the view keeps to the end of the reply.
-let lastScrollTop = 0;
+const PICK_UP_MS = 1000;
 
-const chat = new Chat((busy) => {
-  // A button that goes away would take the focus with it.
-  const losesFocus = document.activeElement.matches("body, #composer button, #suggestions button");
-  byId("send").hidden = busy;
-  byId("stop").hidden = !busy;
-  if (losesFocus && hasKeyboard) message.focus();
-  following ||= busy;
-  watch();
-});
+async function openChatInAddress() {
+  const chatId = chatInAddress();
+  abortSending();
+  clearProblem();
+  switchDraft(chatId);
+  drawList();
+  await conversation.open(chatId, turnInAddress());
+  if (chatId && chatId === conversation.chatId && !conversation.shown.length) leaveMissingChat();
+}
+
+/** The open chat has been erased, or its address came from another browser. */
+function leaveMissingChat() {
+  keepInAddress("", null);
+  moveToNewChat();
+}
+
+function onEscape() {
+  if (isListOpen()) {
+    setListOpen(false);
+    byId("toggle-chats").focus();
+  } else if (isBusy()) stop();
+  else if (isEditing()) cancelEditing();
+}
+
+/** A button often gives way to another, which the second click of a double click would press. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (chat.busy || !message.value.trim()) return;
-  chat.send(message.value.trim());
-  message.value = "";
-});
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
+  sendDraft();
 });
 for (const button of byId("suggestions").children) {
-  button.addEventListener("click", () => chat.send(button.textContent));
+  button.addEventListener("click", () => askSuggestion(button.textContent));
 }
-byId("stop").addEventListener("click", () => chat.stop());
+byId("stop").addEventListener("click", stop);
 byId("new-chat").addEventListener("click", () => {
-  chat.clear();
-  message.focus();
+  setListOpen(false);
+  goToChat("");
+  focusComposer();
 });
+addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !byId("settings").open) chat.stop();
+  if (event.key !== "Escape" || event.isComposing || event.repeat) return;
+  if (!document.querySelector("dialog[open]") && !byId("find-chat").matches(":focus:not(:placeholder-shown)")) onEscape();
 });
 
-scroller.addEventListener("scroll", () => {
-  const { scrollHeight, scrollTop, clientHeight } = scroller;
-  const atEnd = scrollHeight - scrollTop - clientHeight < 8;
-  following = atEnd || (following && scrollTop >= lastScrollTop);
-  lastScrollTop = scrollTop;
-});
-new ResizeObserver(() => {
-  if (following && byId("turns").firstChild) scroller.scrollTop = scroller.scrollHeight;
-}).observe(byId("turns"));
-
-// A page kept for the Back button may keep its connections, and with them its blocks.
-addEventListener("pagehide", () => chat.stop());
+onAddressChange(openChatInAddress);
+onTrouble(showStorageTrouble);
+onChange("chats", (id, fields) => !fields && id === conversation.chatId && leaveMissingChat());
+// The tab that was reading the reply in view may have closed.
+setInterval(() => conversation.running && !document.hidden && pickUpReply(conversation.running), PICK_UP_MS);
 document.addEventListener("visibilitychange", watch);
-onSettingsClosed(watch);
+addEventListener("beforeunload", (event) => isAtRisk() && event.preventDefault());
+// A page kept for the Back button may keep its connections, and with them its blocks.
+addEventListener("pagehide", leaveAllReplies);
+addEventListener("pageshow", (event) => event.persisted && openChatInAddress().then(pickUpAllReplies));
+
+bringBackDraft();
+openChatInAddress().then(pickUpAllReplies).then(tidyUp);
 watch();

@@ -1,6 +1,6 @@
 // Draws the server's statistics.
 
-import { byId, element } from "./dom.js";
+import { byId, element, setText } from "../dom.js";
 
 const NUM_CELLS = 160;
 const HISTORY_MS = 30_000;
@@ -11,7 +11,7 @@ let history = [];
 
 const count = (number) => number.toLocaleString("en");
 const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
-const say = (id, text) => byId(id).textContent === text || (byId(id).textContent = text);
+const say = (id, text) => setText(byId(id), text);
 
 export function showStatistics({ blocks, memory, requests }) {
   showState("live", "");
@@ -23,7 +23,18 @@ export function showStatistics({ blocks, memory, requests }) {
   drawMemory(memory);
 }
 
-export function showState(state, notice) {
+/** Say why there are no figures, and take away the last ones, which may no longer be true. */
+export function showNoStatistics(state, notice) {
+  showState(state, notice);
+  for (const figure of byId("pool").querySelectorAll("dd")) setText(figure, "–");
+  for (const caption of byId("pool").querySelectorAll("small, .caption")) setText(caption, "");
+  for (const cell of cells) cell.className = "free";
+  history = [];
+  byId("history").removeAttribute("d");
+  drawMeter(0, "Unknown");
+}
+
+function showState(state, notice) {
   byId("pool").dataset.state = state;
   say("pool-notice", notice);
 }
@@ -54,8 +65,12 @@ function drawHistory(leased) {
 function drawMemory({ rss_bytes, budget_bytes, cached_bytes }) {
   const percent = Math.min(100, (100 * rss_bytes) / budget_bytes);
   const text = `${size(rss_bytes)} of ${size(budget_bytes)}`;
-  Object.assign(byId("memory"), { ariaValueNow: Math.round(percent), ariaValueText: text });
-  byId("memory").firstElementChild.style.width = `${percent}%`;
+  drawMeter(percent, text);
   say("memory-text", text);
   say("memory-cached", `Cached prefixes take ${size(cached_bytes)} of it.`);
+}
+
+function drawMeter(percent, text) {
+  Object.assign(byId("memory"), { ariaValueNow: Math.round(percent), ariaValueText: text });
+  byId("memory").firstElementChild.style.width = `${percent}%`;
 }

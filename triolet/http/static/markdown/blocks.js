@@ -3,16 +3,17 @@
 // A whole line is drawn once and never touched again. Only the unfinished last line is taken back
 // and drawn anew, so the cost of a write doesn't grow with the reply.
 
-import { copyOnClick, element } from "./dom.js";
+import { copyOnClick, element } from "../dom.js";
 import { inline } from "./inline.js";
 
 const MAX_LINE = 4096; // A longer line is drawn in pieces, or it alone would make writes slow.
 const MAX_DEPTH = 12;
 
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: +|$)/;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*?)(?: +#+)? *$/s;
+const QUOTE = /^ {0,3}>(?: |$)/; // The space tells it from ">>> 1 + 1" and ">= 5".
+const ITEM = /^([ \t]*)(?:[-*+]|(\d{1,9})[.)])(?: +|$)/;
+const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(.*)/;
+const INDENTED = /^(?: {4}| {0,3}\t)\s*\S/;
+const HEADING = /^ ?(#{1,6}) +(.*?)(?: +#+)? *$/s;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 const ONLY_MARKS = /^(?:[\s#>*+_`~|:-]|\d{1,3}[.)](?!\S))*\d{0,3}$/;
@@ -40,12 +41,11 @@ export class Markdown {
     if (!undecided.test(this.#pending)) this.#drawDraft();
   }
 
-  /** Draw all that was held back. In a text that was `cutOff`, what is open still counts as closed. */
-  end(cutOff = false) {
+  /** Draw all that was held back. Marks that were never closed are text after all. */
+  end() {
     this.#takeBack();
-    if (!this.#pending) return;
-    if (cutOff) this.#drawDraft();
-    else this.#finishLine(this.#pending);
+    if (this.#pending) this.#finishLine(this.#pending);
+    this.#pending = "";
   }
 
   #drawDraft() {
@@ -83,16 +83,20 @@ export class Markdown {
     // Models often fail to indent the code in a list item.
     if (this.#leaf?.fence && !this.#open.slice(depth).some(({ quote }) => quote)) return this.#addCode(rest);
 
-    const startsBlock = [QUOTE, ITEM, FENCE, HEADING, RULE, /^\s*(\||$)/].some((mark) => mark.test(rest));
-    if (this.#leaf?.table && depth === this.#open.length && rest.includes("|")) return this.#addRow(rest);
+    const staysInside = depth === this.#open.length;
+    if (this.#leaf?.indented && staysInside && (INDENTED.test(rest) || !rest.trim())) return this.#addIndented(rest);
+    if (this.#leaf?.table && staysInside && rest.includes("|")) return this.#addRow(rest);
     if (this.#leaf?.paragraph && this.#leaf.line.includes("|") && TABLE_RULE.test(rest)) {
       return this.#turnIntoTable(rest);
     }
-    if (this.#leaf?.paragraph && !startsBlock) return this.#addToParagraph(this.#leaf.paragraph, rest);
+    const paragraph = this.#leaf?.paragraph;
+    const startsBlock =
+      [QUOTE, FENCE, INDENTED, HEADING, RULE, /^\s*$/].some((mark) => mark.test(rest)) || matchItem(rest, depth);
+    if (paragraph && !startsBlock) return this.#addToParagraph(paragraph, rest);
 
     this.#open = this.#open.slice(0, depth);
     this.#leaf = null;
-    return this.#startLeaf(this.#openMore(rest));
+    return this.#startLeaf(this.#openMore(rest), Boolean(paragraph));
   }
 
   /** How many of the open quotes and items go on in this line, and what follows their marks. */
@@ -111,7 +115,7 @@ export class Markdown {
 
   #openMore(line) {
     while (this.#open.length < MAX_DEPTH && !RULE.test(line)) {
-      const mark = line.match(QUOTE) ?? line.match(ITEM);
+      const mark = line.match(QUOTE) ?? matchItem(line, this.#open.length);
       if (!mark) break;
       this.#open.push(QUOTE.test(line) ? { quote: true, node: this.#add("blockquote") } : this.#startItem(mark));
       line = line.slice(mark[0].length);
@@ -122,26 +126,30 @@ export class Markdown {
   #startItem([mark, spaces, number]) {
     const tag = number ? "ol" : "ul";
     let list = this.#parent.lastElementChild;
-    if (list?.localName !== tag) list = this.#add(tag, number > 1 ? { start: number } : {});
+    if (list?.localName !== tag) list = this.#add(tag);
+    const item = this.#append(list, element("li", number ? { value: number } : {}));
     // Models nest by two spaces under "1. ", where CommonMark asks for three.
-    return { node: this.#append(list, element("li")), least: spaces.length + 2, indent: mark.length };
+    return { node: item, least: spaces.length + 2, indent: mark.length };
   }
 
-  #startLeaf(line) {
+  #startLeaf(line, followsText) {
     let match;
     if ((match = line.match(FENCE))) {
       const code = element("code");
-      const copy = copyOnClick(element("button", { type: "button" }, "Copy"), () => code.textContent);
+      const copy = copyOnClick(element("button", { type: "button", className: "quiet" }, "Copy"), () => code.textContent);
       const caption = element("figcaption", {}, element("span", {}, match[3]), copy);
-      this.#add("figure").append(caption, element("pre", {}, code));
+      this.#add("figure").append(caption, element("pre", { tabIndex: 0 }, code));
       this.#leaf = { code, fence: match[2], indent: match[1].length };
+    } else if (INDENTED.test(line)) {
+      const code = element("code");
+      this.#add("pre", { className: followsText ? "indented attached" : "indented", tabIndex: 0 }).append(code);
+      this.#leaf = { indented: code, gap: "" };
+      return this.#addIndented(line);
     } else if ((match = line.match(HEADING))) {
       // The page's own headings take the first two levels.
       return this.#addText(this.#add(`h${Math.min(match[1].length + 2, 6)}`), match[2]);
     } else if (RULE.test(line)) {
       this.#add("hr");
-    } else if (/^\s*\|/.test(line) && (this.#draft || /\|\s*$/.test(line))) {
-      return this.#startTable(line);
     } else if (line.trim()) {
       return this.#addToParagraph(this.#add("p"), line);
     }
@@ -151,7 +159,7 @@ export class Markdown {
     const previous = paragraph.lastChild;
     if (previous) this.#append(paragraph, element("br"));
     this.#leaf = { paragraph, line, previous };
-    return this.#addText(paragraph, line.trimStart());
+    return this.#addText(paragraph, this.#open.length ? line.trimStart() : line);
   }
 
   #addCode(line) {
@@ -161,17 +169,21 @@ export class Markdown {
     else return this.#addText(code, (code.firstChild ? "\n" : "") + text);
   }
 
-  #startTable(header) {
-    this.#leaf = { table: this.#add("table"), alignments: [] };
-    return this.#addRow(header);
+  /** Code without a fence keeps all its indentation, since the line before may be part of it. */
+  #addIndented(line) {
+    const { indented, gap } = this.#leaf;
+    const isBlank = !line.trim(); // Blank lines count only once more code follows them.
+    this.#leaf = { indented, gap: isBlank ? `${gap}\n` : "\n" };
+    if (!isBlank) return this.#addText(indented, gap + line);
   }
 
-  /** A header without bars at its ends was taken for text until the rule under it came. */
+  /** A header is text, like "|x| + |y|", until the rule under it comes. */
   #turnIntoTable(rule) {
     const { paragraph, line, previous } = this.#leaf;
     while (paragraph.lastChild !== previous) paragraph.lastChild.remove();
     if (!previous) paragraph.remove();
-    this.#startTable(line);
+    this.#leaf = { table: this.#add("table", { tabIndex: 0 }), alignments: [] };
+    this.#addRow(line);
     this.#addRow(rule);
   }
 
@@ -212,6 +224,11 @@ export class Markdown {
     this.#draft?.nodes.push(node);
     return parent.appendChild(node);
   }
+}
+
+/** Outside a list, a line that starts with a plus or is deeply indented is more likely a sum or code. */
+function matchItem(line, depth) {
+  return depth || !(INDENTED.test(line) || /^\s*\+/.test(line)) ? line.match(ITEM) : null;
 }
 
 function align(cell, alignment) {

@@ -1,9 +1,10 @@
 // Polls the server's statistics, for as long as someone can see them.
 
-import { call } from "./api.js";
-import { byId } from "./dom.js";
-import { showState, showStatistics } from "./pool.js";
-import { apiKey } from "./settings.js";
+import { call } from "../server/api.js";
+import { learnModel } from "../server/model.js";
+import { explain } from "../server/problems.js";
+import { apiKey } from "../storage/settings.js";
+import { showNoStatistics, showStatistics } from "./pool.js";
 
 const BUSY_MS = 200;
 const IDLE_MS = 1500;
@@ -12,6 +13,7 @@ const PATIENCE_MS = 10_000;
 let timer = null;
 let polling = false;
 let watchUntil = 0;
+let isModelKnown = false; // After a gap in the polling, the server may have another model.
 
 /** Look now, and often for a while, since something is about to change. */
 export function watch() {
@@ -21,7 +23,10 @@ export function watch() {
 
 async function poll() {
   clearTimeout(timer);
-  if (document.hidden) return;
+  if (document.hidden) {
+    isModelKnown = false;
+    return;
+  }
   polling = true;
   const pause = await refresh();
   polling = false;
@@ -34,17 +39,14 @@ async function refresh() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   try {
     const statistics = await call("stats", { signal });
-    if (byId("pool").dataset.state !== "live") {
-      byId("model").textContent = (await call("v1/models", { signal })).data[0].id;
-    }
+    if (!isModelKnown) await learnModel(signal);
+    isModelKnown = true;
     showStatistics(statistics);
     return statistics.blocks.leased || performance.now() < watchUntil ? BUSY_MS : IDLE_MS;
   } catch (error) {
-    if (!error.needsKey) {
-      showState("offline", error.message);
-      return IDLE_MS;
-    }
-    showState("locked", key ? "The server refused this API key." : "This server needs an API key.");
+    isModelKnown = false;
+    showNoStatistics(error.needsKey ? "locked" : "offline", explain(error));
+    if (!error.needsKey) return IDLE_MS;
     return key === apiKey() ? null : BUSY_MS;
   }
 }

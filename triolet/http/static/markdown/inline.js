@@ -1,10 +1,12 @@
 // Markdown within a line: code, emphasis and links.
+//
+// Models write arithmetic, code and paths in the middle of prose, and CommonMark would take
+// characters out of those. So emphasis must stand around whole words, and a backslash always stays.
 
-import { element } from "./dom.js";
+import { element } from "../dom.js";
 
 const TOKEN = new RegExp(
   [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<ticks>`+)(?!`)(?:(?<code>.*?[^`])\k<ticks>(?!`))?/,
     /!?\[(?<label>[^[\]]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\))*)(?:\s+"[^"]*")?\)/,
     /!?\[(?<unfinished>[^[\]]*)(?:\](?:\([^)]*)?)?$/,
@@ -14,8 +16,11 @@ const TOKEN = new RegExp(
   ].map((pattern) => pattern.source).join("|"),
   "gs",
 );
-const SPACE = /\s/;
-const PUNCTUATION = /[\p{P}\p{S}]/u;
+const UNSPACED = /[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}\p{scx=Thai}\uff00-\uffef]/u;
+const BEFORE_OPENER = /[\s"'*_~([¿¡—–\p{Pi}\p{Extended_Pictographic}\p{Cs}\ufe0f]/u;
+const AFTER_CLOSER = /[\s"'*_~)\].,:;!?…—–\-/\p{Pf}\p{Extended_Pictographic}\p{Cs}]/u;
+const NEVER_FIRST = /[\s.,;/\\)\]=]/;
+const NEVER_LAST = /[\s/\\([]/;
 
 /** The nodes and strings for `text`. While it is `growing`, what is open counts as closed. */
 export function inline(text, growing = false, links = true) {
@@ -25,9 +30,7 @@ export function inline(text, growing = false, links = true) {
   for (const { 0: source, index, groups: token } of text.matchAll(TOKEN)) {
     parts.push(text.slice(position, index));
     position = index + source.length;
-    if (token.escaped) {
-      parts.push(token.escaped);
-    } else if (token.code) {
+    if (token.code) {
       parts.push(element("code", {}, token.code.replace(/^ (.+) $/, "$1")));
     } else if (token.ticks && growing) {
       const code = text.slice(position);
@@ -61,12 +64,21 @@ function link(target, children) {
   return element("a", { href: target, target: "_blank", rel: "noopener noreferrer" }, ...children);
 }
 
-/** A run of `*`, `_` or `~` closes what it can, by CommonMark's rules. The rest of it may open. */
+/** Whether a run of `*`, `_` or `~` between these two characters may open emphasis, and close it. */
+function roles(run, before, after) {
+  const isQuoted = before === after && `"'`.includes(before);
+  if (isQuoted || run.length > 3 || run.startsWith("__")) return {}; // As in "*", or in __init__.
+  const isUnspaced = run[0] !== "_" && UNSPACED.test(before + after); // Such scripts show no words.
+  const endsLabel = run === "**" && before === ":";
+  return {
+    opens: !NEVER_FIRST.test(after) && (isUnspaced || BEFORE_OPENER.test(before)),
+    closes: !NEVER_LAST.test(before) && (isUnspaced || endsLabel || AFTER_CLOSER.test(after)),
+  };
+}
+
+/** A run closes what it can. The rest of it may open. */
 function delimit(parts, openers, run, before, after) {
-  const isBoundary = (character) => SPACE.test(character) || PUNCTUATION.test(character);
-  const flanks = (inner, outer) => !SPACE.test(inner) && (!PUNCTUATION.test(inner) || isBoundary(outer));
-  const opens = flanks(after, before) && (run[0] !== "_" || isBoundary(before));
-  const closes = flanks(before, after) && (run[0] !== "_" || isBoundary(after));
+  const { opens, closes } = roles(run, before, after);
   const pairsWith = (opener) =>
     opener.run[0] === run[0] && !((opens || opener.closes) && opener.run.length + run.length === 3);
 
