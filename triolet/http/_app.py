@@ -12,6 +12,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from triolet import Runtime, TrioletError
 from triolet._blame import blaming_keywords
 from triolet._settings import AccessSettings
+from triolet.http import _openapi
 from triolet.http._dialects import error_body
 from triolet.http._problems import Problem
 from triolet.http._routes import (
@@ -48,6 +49,7 @@ def create_app(
         routes.add_routes(app, runtime)
     _responses.add_routes(app, runtime, access.response_ttl)
     _page.add_routes(app)
+    _openapi.add_routes(app, needs_key=access.api_key is not None)
     return app
 
 

@@ -222,7 +222,7 @@ async def test_every_route_that_is_not_public_needs_the_key():
         routes = triolet_routes(site.runtime)
         statuses = {route: (await site.ask(*route)).status for route in routes}
         public = {path for (_, path), status in statuses.items() if status != 401}
-        assert public == {"/", "/assets/x", "/health", "/streams/x"}
+        assert public == {"/", "/assets/x", "/health", "/openapi.json", "/streams/x"}
         assert statuses["DELETE", "/streams/x"] == 401
         for headers, status in [
             ({"authorization": "Bearer sesame"}, 200),

@@ -29,6 +29,7 @@ EMBEDDING_FIELDS = _SHARED | FieldTable(
         "normalize": Unsupported("the model's own files decide that"),
         "embed_dtype": Unsupported("vectors are always float32", ("float32",)),
     },
+    required=("input",),
 )
 RERANK_FIELDS = _SHARED | FieldTable(
     translated={
@@ -38,6 +39,7 @@ RERANK_FIELDS = _SHARED | FieldTable(
         "return_documents": (bool,),
     },
     refused={"max_tokens_per_doc": Unsupported("use truncate to limit each pair", (0,))},
+    required=("documents", "query"),
 )
 
 
@@ -66,8 +68,6 @@ def write_embeddings(model: str | None, body: Body, embeddings: Embeddings) -> o
 def read_rerank(body: Body) -> TranslatedRequest:
     """The request's prompt is the documents for `Runtime.rerank`."""
     request = _read(RERANK_FIELDS, body, "documents")
-    if "query" not in body:
-        raise InvalidRequestError("query is required", "query")
     check_integer("top_n", body.get("top_n", 0), 0)
     request.options["query"] = body["query"]
     request.prompt[:] = map(_text_of, check_list("documents", request.prompt))
@@ -108,8 +108,6 @@ def longest_echo(body: Body, request: TranslatedRequest) -> int:
 
 def _read(fields: FieldTable, body: Body, name: str) -> TranslatedRequest:
     fields.check(body)
-    if name not in body:
-        raise InvalidRequestError(f"{name} is required", name)
     request = fields.translate(body[name], body)
     if (num_kept := body.get("truncate_prompt_tokens")) is not None:  # -1 is the model's length.
         set_option(request, "truncate", num_kept == -1 or num_kept, "truncate_prompt_tokens")

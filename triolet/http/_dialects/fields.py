@@ -40,22 +40,27 @@ class Unsupported:
 class FieldTable:
     """Declares the fields of a route's body. A field that is not in it is ignored.
 
+    ``/openapi.json`` describes the body from this table too.
+
     Attributes:
         options: Fields whose value goes to the runtime as it is, each with its option's name. If
             two that set one option are sent, the one that is listed later wins.
         translated: Fields that the dialect's own code reads, each with its possible JSON types.
         refused: Fields that are not supported.
+        required: Fields that must be sent.
     """
 
     options: Mapping[str, str] = attrs.field(factory=dict)
     translated: Mapping[str, tuple[type, ...]] = attrs.field(factory=dict)
     refused: Mapping[str, Unsupported] = attrs.field(factory=dict)
+    required: tuple[str, ...] = ()
 
     def __or__(self, other: FieldTable) -> FieldTable:
         return FieldTable(
             options={**self.options, **other.options},
             translated={**self.translated, **other.translated},
             refused={**self.refused, **other.refused},
+            required=self.required + other.required,
         )
 
     def check(self, body: Body) -> None:
@@ -67,6 +72,9 @@ class FieldTable:
                 expected = " or ".join(_TYPE_NAMES[each] for each in types)
                 message = f"{name} must be {expected}, not {describe(body[name])}"
                 raise InvalidRequestError(message, name)
+        for name in self.required:
+            if name not in body:
+                raise InvalidRequestError(f"{name} is required", name)
 
     def translate(self, prompt: object, body: Body) -> TranslatedRequest:
         """Begin a request with the options of a body that has been checked."""

@@ -25,6 +25,10 @@ def public(view: View) -> View:
     return view
 
 
+def is_public(view: object) -> bool:
+    return getattr(view, "is_public", False)
+
+
 def guard(app: QuartTrio, settings: AccessSettings) -> None:
     def is_allowed(origin: str) -> bool:
         return "*" in settings.cors_origin or origin.lower() in settings.cors_origin
@@ -35,7 +39,7 @@ def guard(app: QuartTrio, settings: AccessSettings) -> None:
         origin = request.headers.get("origin")
         if request.method == "OPTIONS" and origin is not None and is_allowed(origin):
             return _preflight(request)
-        if getattr(app.view_functions.get(request.endpoint or ""), "is_public", False):
+        if is_public(app.view_functions.get(request.endpoint or "")):
             return None
         if settings.api_key is not None:
             _check_key(request, settings.api_key)

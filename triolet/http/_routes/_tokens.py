@@ -7,7 +7,6 @@ from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
 from triolet import InvalidRequestError, Runtime
-from triolet._checks import check_list
 from triolet.http import _json
 from triolet.http._dialects import anthropic, openai
 from triolet.http._dialects.dialect import TranslatedRequest
@@ -33,6 +32,7 @@ TOKENIZE_FIELDS = FieldTable(
     },
     refused={"with_pieces": _NO_PIECES, "return_token_strs": _NO_PIECES},
 )
+DETOKENIZE_FIELDS = FieldTable(translated={"tokens": (list,)}, required=("tokens",))
 
 
 def add_routes(app: QuartTrio, runtime: Runtime) -> None:
@@ -49,7 +49,8 @@ def add_routes(app: QuartTrio, runtime: Runtime) -> None:
     @app.post("/detokenize")
     async def detokenize() -> TrioResponse:
         body = await current_exchange().read_json(runtime)
-        tokens, length = check_list("tokens", body.get("tokens")), 0
+        DETOKENIZE_FIELDS.check(body)
+        tokens, length = body["tokens"], 0
         for start in range(0, len(tokens), SLICE_TOKENS):  # A token can be a hundred characters.
             length += len(_json.dump(runtime.detokenize(tokens[start : start + SLICE_TOKENS])))
             current_exchange().expect(CHARACTER_BYTES * length, "tokens")

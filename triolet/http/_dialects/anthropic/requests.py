@@ -24,13 +24,14 @@ FIELDS = fields.COMMON | FieldTable(
         "mcp_servers": Unsupported("connect to them in the client, and send their tools", ([],)),
         "container": Unsupported("it runs no code, so leave it out"),
     },
+    required=("messages",),
 )
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def read(body: Body, *, sees: bool = False) -> TranslatedRequest:
     FIELDS.check(body)
-    if not body.get("messages"):
+    if not body["messages"]:
         raise InvalidRequestError("messages must have at least one message", "messages")
     history, tools = History(sees), list(fields.objects(body.get("tools", []), "tools"))
     history.add_system("system", body.get("system", ""))

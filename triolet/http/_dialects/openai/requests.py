@@ -74,17 +74,19 @@ CHAT_FIELDS = _BOTH | FieldTable(
         "enable_thinking": (bool,),  # Alibaba's.
     },
     refused={"echo": Unsupported("use it with /v1/completions", (False,))},
+    required=("messages",),
 )
 COMPLETION_FIELDS = _BOTH | FieldTable(
     translated={"prompt": (str, list), "logprobs": (int, float, bool)},
     refused={"functions": Unsupported("use /v1/chat/completions", ([],))},
+    required=("prompt",),
 )
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "grammar": "grammar", "choice": "choice"}
 
 
 def read_chat(body: Body, *, sees: bool = False) -> TranslatedRequest:
     CHAT_FIELDS.check(body)
-    messages = body.get("messages")
+    messages = body["messages"]
     if not (messages and isinstance(messages[0], dict)):
         complaint = "messages must be a list of one or more objects with a role and content"
         raise InvalidRequestError(complaint, "messages")
@@ -110,10 +112,10 @@ def read_chat(body: Body, *, sees: bool = False) -> TranslatedRequest:
 def read_completion(body: Body, *, sees: bool = False) -> TranslatedRequest:
     """A completion has no images, whether or not the model *sees*."""
     COMPLETION_FIELDS.check(body)
-    prompt = body.get("prompt")
+    prompt = body["prompt"]
     prompts = prompt if isinstance(prompt, list) else []
     firsts = [each[0] if isinstance(each, list) and each else each for each in prompts]
-    if prompt is None or any(isinstance(each, dict) for each in firsts):
+    if any(isinstance(each, dict) for each in firsts):
         raise InvalidRequestError("prompt must be text, token ids, or a list of either", "prompt")
     request = COMPLETION_FIELDS.translate(prompt, {"max_tokens": 16} | body)  # OpenAI's default.
     if (logprobs := body.get("logprobs", False)) is not False:
