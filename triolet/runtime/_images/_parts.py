@@ -17,7 +17,7 @@ from triolet._errors import InvalidRequestError
 from triolet._protocol import Allowance, ImageFile
 from triolet._units import MIB, format_size
 
-MAX_FILE_BYTES = 32 * MIB
+MAX_FILE_BYTES = 64 * MIB  # The largest PIL image makes a file of 48, which a transcript keeps.
 
 _DATA_URL = re.compile(r"\s{0,8}data:[^,]{0,200};base64,", re.IGNORECASE)
 _SLICE = 256 * 1024  # Characters of base64 that are decoded at a time.
