@@ -118,6 +118,22 @@ class Users:
         ways = itertools.takewhile(lambda way: trio.current_time() < end, ways)
         await in_parallel(self._size.num_users, ways, self.visit)
 
+    def check_growth(self, samples, num_pool_blocks, check):
+        # On a hybrid, each of those prompts also leaves a snapshot.
+        state = re.search(r"less ([\d,]+) for each reply's state", self._server.log)
+        state_blocks = int(state[1].replace(",", "")) // BLOCK_TOKENS if state else 0
+        num_blocks = self.num_unique_blocks + self.ways["stay"] * state_blocks
+        turnover = num_blocks / num_pool_blocks
+        check(
+            turnover >= 10,
+            f"the finished requests' prompts fill the pool {turnover:.1f} times",
+        )
+        half, end = (
+            max(each.rss for each in samples if each.num_done <= share * samples[-1].num_done)
+            for share in (0.5, 1)
+        )
+        check(end < 1.01 * half, f"most by half-way {half:.1f} MiB, by the end {end:.1f}")
+
     async def visit(self, way):
         [kind] = random.choices(list(self._size.kinds), list(self._size.kinds.values()))
         if kind in ("tokenize", "long") and way == "stay":
@@ -241,14 +257,14 @@ async def record(server, users, size):
     return samples
 
 
-def soak(model, size, check):
+def soak(model, size, check, make_users=Users):
     flags = f"--memory-budget {size.budget} --cache-ttl {TTL_SECONDS} --stall-timeout 2"
     with watched_server(model, f"{flags} {size.flags}") as server:
         if size.flags:  # Waking a thread on another core costs more than this model's steps.
             *_, core = sorted(os.sched_getaffinity(0))
             for thread in psutil.Process(server.process.pid).threads():
                 os.sched_setaffinity(thread.id, {core})
-        users = Users(server, size)
+        users = make_users(server, size)
         trio.run(users.run, size.num_requests // 200 + 2 * size.num_users)
         time.sleep(TTL_SECONDS + 10)
         idle_rss, idle_counts = server.memory(), server.counts()
@@ -256,18 +272,8 @@ def soak(model, size, check):
         rss, counts, stats = server.memory(), server.counts(), server.stats()
 
         print(f"{users.ways.total():,} requests, warm-up included: {dict(users.ways)}")
-        # On a hybrid, each of those prompts also leaves a snapshot.
-        state = re.search(r"less ([\d,]+) for each reply's state", server.log)
-        state_blocks = int(state[1].replace(",", "")) // BLOCK_TOKENS if state else 0
-        num_blocks = users.num_unique_blocks + users.ways["stay"] * state_blocks
-        turnover = num_blocks / stats["blocks"]["total"]
-        check(turnover >= 10, f"the finished requests' prompts fill the pool {turnover:.1f} times")
         server.check_survived(check)
-        half, end = (
-            max(each.rss for each in samples if each.num_done <= share * samples[-1].num_done)
-            for share in (0.5, 1)
-        )
-        check(end < 1.01 * half, f"most by half-way {half:.1f} MiB, by the end {end:.1f}")
+        users.check_growth(samples, stats["blocks"]["total"], check)
         check(rss <= 1.1 * idle_rss, f"after the TTL {rss:.1f} MiB, warm and idle {idle_rss:.1f}")
         check(counts == idle_counts, f"afterwards {counts}, idle {idle_counts}")
         held = stats["blocks"]["total"] - stats["blocks"]["free"]
