@@ -1,16 +1,11 @@
 """The cpu back end's code for CPUs other than this one."""
 
-import os
 import platform
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from tests import ROOT
 from triolet.model._backends.cpu import _probe
 from triolet.model._backends.cpu.formats._int8 import INT8
 from triolet.model._native import _dot_products, _jit, _llvm
@@ -64,37 +59,21 @@ for packed in INT8, level_format(GGUF_TYPES[-1]):
 """
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    """Processes for other targets, run side by side: most of their time is compiling."""
-
-    def run(program, environment):
-        return subprocess.run(
-            [sys.executable, "-c", program],
-            env=os.environ | environment,
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-        )
-
-    with ThreadPoolExecutor(3) as pool:
-        yield {
-            "wide-tiles": pool.submit(run, RUN_TESTS.format(setup=WIDE_TILES), {}),
-            "older-cpu": pool.submit(run, RUN_TESTS.format(setup=""), OLDER_CPU),
-            "zen-4": pool.submit(run, COMPILE, ZEN_4) if IS_X86 else None,
-        }
+def list_targets():
+    """On a CPU that has Zen 4's instructions, all the other tests compile and run those."""
+    targets = {
+        "wide-tiles": (RUN_TESTS.format(setup=WIDE_TILES), {}),
+        "older-cpu": (RUN_TESTS.format(setup=""), OLDER_CPU),
+    }
+    if IS_X86 and not {"avx512bf16", "avx512vnni"} <= _jit.CPU_FEATURES:
+        targets["zen-4"] = COMPILE, ZEN_4
+    for name, (program, environment) in targets.items():
+        yield pytest.param(name, marks=pytest.mark.beside(["-c", program], environment))
 
 
-@pytest.mark.parametrize("target", ["wide-tiles", "older-cpu"])
-def test_the_kernels_pass_their_tests_for(target, outcomes):
-    result = outcomes[target].result()
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-@pytest.mark.skipif(not IS_X86, reason="Numba compiles only for this machine's family of CPUs")
-def test_the_forward_pass_compiles_for_avx512(outcomes):
-    result = outcomes["zen-4"].result()
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("target", list(list_targets()))
+def test_the_kernels_pass_their_checks_for(target, outcome):
+    assert (error := outcome.exception()) is None, str(error)
 
 
 @pytest.mark.parametrize(

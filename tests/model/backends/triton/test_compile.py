@@ -1,11 +1,6 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
-
-from tests import ROOT
 
 pytestmark = pytest.mark.triton
 
@@ -18,21 +13,20 @@ SHARED_BYTES = 99 << 10  # The least that a device from Ampere on gives a progra
 STACK_BYTES = 64  # Sines take 32. A kernel whose tiles don't fit its registers takes hundreds.
 
 
+def compiling(capability, *models):
+    arguments = ["-m", "tests.model.backends.triton.compile_ahead", capability, "bfloat16", *models]
+    return pytest.param(capability, marks=pytest.mark.beside(arguments, {"TRITON_INTERPRET": "0"}))
+
+
 @pytest.mark.parametrize(
-    ("capability", "models"),
+    "capability",
     [
-        (80, "qwen3.5-35b-a3b gemma4-e2b ministral3-3b"),
-        (90, "qwen3.5-35b-a3b gpt-oss-20b gemma4-26b-a4b"),
+        compiling("80", "qwen3.5-35b-a3b", "gemma4-e2b", "ministral3-3b"),
+        compiling("90", "qwen3.5-35b-a3b", "gpt-oss-20b", "gemma4-26b-a4b"),
     ],
 )
-def test_every_kernel_compiles_and_fits_and_no_layer_reads_a_value(tmp_path, capability, models):
-    script = "tests.model.backends.triton.compile_ahead"
-    output = subprocess.check_output(
-        [sys.executable, "-m", script, str(capability), "bfloat16", *models.split()],
-        cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
-    )
-    kernels = json.loads(output)
+def test_every_kernel_compiles_and_fits_and_no_layer_reads_a_value(capability, outcome):
+    kernels = json.loads(outcome.result())
     assert {each["name"] for each in kernels} == KERNELS
     assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES] == []
     assert [each for each in kernels if each["stack_bytes"] > STACK_BYTES] == []
