@@ -1,6 +1,8 @@
 """Images are encoded when they are needed and no more often, and leaving stops that."""
 
 import random
+from array import array
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -8,7 +10,7 @@ import trio.testing
 
 import triolet
 from tests.fake_vision import NUM_LAYERS, FakeVision, open_seeing_runtime
-from tests.fakes import FakeModel, FakeWorker, expected_tokens, fake_logprob
+from tests.fakes import IMAGE, FakeModel, FakeWorker, expected_tokens, fake_logprob
 from tests.runtime.images.test_forms import user
 from tests.runtime.request.test_leaving import (
     GREEDY,
@@ -16,10 +18,13 @@ from tests.runtime.request.test_leaving import (
     assert_holds_nothing,
     no_collector,  # noqa: F401
 )
+from triolet._protocol import Embedded, ImageLayout, Tile
 from triolet._settings import RuntimeSettings
 from triolet.runtime._cache import _tails
 from triolet.runtime._cache.tiers._tiers import open_storage
 from triolet.runtime._images._feeding import MAX_OPEN_IMAGES
+from triolet.runtime._images._placing import PromptImage
+from triolet.runtime._images._supply import Supply
 
 both_kinds = pytest.mark.parametrize("blocks_per_state", [0, 2], ids=["attention", "hybrid"])
 
@@ -133,6 +138,52 @@ async def test_leaving_stops_the_tower_within_a_layer_and_a_retry_resumes():
         assert_holds_nothing(runtime)
         await ask(runtime, vision, b"4 cat")
         assert [tile.number for tile in vision.encoded] == [0, 1, 2, 3]
+
+
+@both_kinds
+async def test_a_reply_that_loses_its_seat_closes_its_image(blocks_per_state):
+    """An older reply grows into the whole pool while the image's second tile is being encoded."""
+    vision, worker = FakeVision(), quick_worker(12 + blocks_per_state, blocks_per_state)
+    run, open_later = worker.run, []
+
+    async def run_slowly(step, grammars):
+        """The older reply takes its time until the first tile has been encoded."""
+        await trio.sleep(0 if vision.encoded else 0.02)
+        if len(step.spans[0].tokens) == 185:
+            await trio.sleep(0.1)
+            open_later.append(runtime._images.used)
+        return await run(step, grammars)
+
+    async def wait_to_be_preempted():
+        while len(vision.encoded) == 1 and runtime.statistics().requests.running == 2:  # noqa: ASYNC110
+            await trio.sleep(0.001)
+
+    worker.run, vision.in_layer = run_slowly, wait_to_be_preempted
+    async with open_seeing_runtime(vision, worker, no_speculate=True) as runtime:
+        async with (
+            runtime.stream("a" * 19, max_tokens=170) as older,
+            trio.open_nursery() as nursery,
+        ):
+            await anext(older)
+            nursery.start_soon(ask, runtime, vision, b"3 cat")
+            async for _ in older:
+                pass
+        assert (open_later, vision.decoded) == ([0], [b"3 cat"] * 2)
+        assert_holds_nothing(runtime)
+
+
+def test_a_tail_never_takes_in_a_tile_of_the_next_image():
+    """A preempted reply may be back at one image's tail when a tile of the next is delivered."""
+    layout = ImageLayout(array("i", [IMAGE] * 20), (Tile(0, 4, 5),))
+    supply = Supply([PromptImage("", None, layout, b"", offset) for offset in (0, 24)])
+    tail, kept = (Embedded(16, 20, array("f", [1] * 4)),), []
+    lease = SimpleNamespace(find_tail=lambda: tail, keep_tail=kept.append)
+    supply.catch_up(lease, 16)
+    supply.add(Embedded(24, 44, array("f", [2] * 20)))
+    supply.catch_up(lease, 16)
+    assert supply.first_lacking(16) == 24
+    supply.catch_up(lease, 24)
+    assert [[(each.start, each.end) for each in pieces] for pieces in kept] == [[(16, 20)]]
 
 
 async def test_a_tower_that_fails_ends_only_its_own_request():
