@@ -16,6 +16,8 @@ def prepare_process() -> None:
     # Neither has work for a pool of threads here, which would cost memory and start-up time.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # PyTorch's threads would spin for milliseconds after an encoder's work, on the cores of a step.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     # While a thread renders a long chat, the event loop waits this long after each system call.
     sys.setswitchinterval(0.001)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):

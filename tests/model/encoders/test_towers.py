@@ -159,7 +159,7 @@ def test_no_image_passes_the_limit_and_one_within_it_is_left_alone(saved, model_
 
 
 def test_a_limit_below_one_tile_names_the_least(saved):
-    with pytest.raises(StartupError, match=r"--max-image-tokens .* from 3 to at least 4"):
+    with pytest.raises(StartupError, match="--max-image-tokens from 3 to at least 4"):
         load(saved("smolvlm").folder, max_image_tokens=3)
 
 

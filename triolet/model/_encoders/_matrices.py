@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from triolet.model._encoders._pauses import pieces
 
 # oneDNN compiles a kernel for each shape that it meets, and keeps it. So rows are padded.
-_ROW_MULTIPLE = 64
+_ROW_MULTIPLE = 32
+# What oneDNN calls some activations, by how they print.
+_FUSED = {
+    "GELU(approximate='none')": ("gelu", "none"),
+    "GELUActivation()": ("gelu", "none"),
+    "GELUTanh()": ("gelu", "tanh"),
+}
 
 
 @attrs.frozen
@@ -18,6 +24,8 @@ class Arithmetic:
 
     device: torch.device
     dtype: torch.dtype
+    num_threads: int
+    may_round: bool  # Whether other parts may be rounded to bfloat16, where that saves time.
 
     @property
     def is_on_host(self) -> bool:
@@ -25,8 +33,12 @@ class Arithmetic:
 
     @property
     def piece_rows(self) -> int:
-        """How many tokens go through a matrix between two pauses."""
-        return 256 if self.is_on_host else 2048
+        """How many tokens go through a matrix between two pauses.
+
+        On a CPU, most results then stay within a core's cache. They also stay below the megabyte
+        from which the allocator asks the system for fresh pages each time.
+        """
+        return 128 if self.is_on_host else 2048
 
     @property
     def packs(self) -> bool:
@@ -52,12 +64,30 @@ class Matrix(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
         super().__init__()
         self._arithmetic, self._is_packed = arithmetic, arithmetic.packs
-        self._outputs = len(weight)
+        self._outputs, self._activation = len(weight), ("none", "")
         self._bias = None if bias is None else bias.to(arithmetic.device, arithmetic.dtype)
         self._weight = weight.to(arithmetic.device, arithmetic.dtype)
         if self._is_packed:
             pack = torch.ops.mkldnn._reorder_linear_weight
             self._weight = pack(self._weight, arithmetic.piece_rows)
+
+    def absorb(self, activation: nn.Module) -> nn.Module:
+        """Make what follows this matrix part of it, if oneDNN can. Return what is left to do."""
+        fused = _FUSED.get(repr(activation))
+        if fused is None or not self._is_packed:
+            return activation
+        self._activation = fused
+        return nn.Identity()
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Matrices of one kind share their kernels."""
+        return self._weight.shape, self._bias is None, self._activation
+
+    def compile_kernels(self) -> None:
+        most = self._arithmetic.piece_rows if self._is_packed else 0
+        for count in range(most, 0, -_ROW_MULTIPLE):
+            self._multiply(torch.zeros(count, self._weight.shape[1], dtype=self._arithmetic.dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
@@ -72,6 +102,13 @@ class Matrix(nn.Module):
         count = len(rows)
         if missing := -count % _ROW_MULTIPLE:
             rows = nn.functional.pad(rows, (0, 0, 0, missing))
-        multiply = torch.ops.mkldnn._linear_pointwise
-        product: Tensor = multiply(rows, self._weight, self._bias, "none", [], "")
+        multiply, (kind, variant) = torch.ops.mkldnn._linear_pointwise, self._activation
+        product: Tensor = multiply(rows, self._weight, self._bias, kind, [], variant)
         return product[:count]
+
+
+def compile_kernels(network: nn.Module) -> None:
+    """Have oneDNN make all the kernels that a network can need, so that it takes no more later."""
+    kinds = {each.kind: each for each in network.modules() if isinstance(each, Matrix)}
+    for matrix in kinds.values():
+        matrix.compile_kernels()

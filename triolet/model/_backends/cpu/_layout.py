@@ -23,8 +23,7 @@ from triolet.model._backends.cpu.formats._choice import Formats
 from triolet.model._backends.cpu.formats._panels import BAND, STRIP
 from triolet.model._backends.cpu.sublayers import _attention, _recurrence_layout
 from triolet.model._native import _jit
-from triolet.model._native._dot_products import float_input_type
-from triolet.model._native._tiles import GROUP, TALLEST
+from triolet.model._native._tiles import GROUP
 from triolet.model._native._vector import LANES
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._sources._reading import read_whole
@@ -224,17 +223,8 @@ class Layout:
 
     def _make_scratch(self, members: int) -> _attention.AttentionScratch:
         queries = max(_attention.ITEM_QUERIES, *(each.group_size for each in self._attentions))
-        head_dim = round_up(max(each.head_dim for each in self._attentions), STRIP)
-        chunk, floats = _attention.CHUNK, float_input_type()
-        return _attention.AttentionScratch(
-            queries=mapped_zeros(members, -(-head_dim // GROUP), queries, GROUP, dtype=floats),
-            scores=mapped_zeros(members, TALLEST, chunk + LANES),
-            weights=mapped_zeros(members, chunk // GROUP, TALLEST, GROUP, dtype=floats),
-            sums=mapped_zeros(members, queries, head_dim),
-            totals=mapped_zeros(members, queries, LANES),
-            tops=mapped_zeros(members, round_up(queries, STRIP)),
-            starts=mapped_zeros(members, chunk // BLOCK_TOKENS + 8, dtype=np.int64),
-        )
+        head_dim = max(each.head_dim for each in self._attentions)
+        return _attention.AttentionScratch.allocate(members, queries, head_dim)
 
 
 def _list_kernels(

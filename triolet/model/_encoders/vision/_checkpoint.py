@@ -21,7 +21,7 @@ from triolet._units import MIB
 from triolet.model._backends._choice import choose
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch._provider import CUDA_BYTES
-from triolet.model._encoders._matrices import Arithmetic, fastest_host_type
+from triolet.model._encoders._matrices import Arithmetic, compile_kernels, fastest_host_type
 from triolet.model._encoders.vision._files import DECODER_IDENTITY
 from triolet.model._encoders.vision._resizing import Size, resize
 from triolet.model._encoders.vision._vision import (
@@ -30,6 +30,7 @@ from triolet.model._encoders.vision._vision import (
     count_image_bytes,
 )
 from triolet.model._encoders.vision.towers import _weights
+from triolet.model._encoders.vision.towers._attention import estimate_kernel_bytes
 from triolet.model._encoders.vision.towers._family import Family, Pixels
 from triolet.model._encoders.vision.towers._idefics3 import Idefics3
 from triolet.model._encoders.vision.towers._qwen import Qwen
@@ -56,7 +57,6 @@ class TowerCheckpoint:
         self, checkpoint: Checkpoint, settings: Any, asked: Compute, max_image_tokens: int
     ) -> None:
         self._source, self._settings = checkpoint.source, settings
-        self._num_threads = asked.num_threads
         self._arithmetic = arithmetic = _choose_arithmetic(checkpoint, asked)
         with _blaming(f"{CANNOT_BE_BUILT} and preprocessor_config.json"):
             self._family = family = _open_family(checkpoint, settings, max_image_tokens)
@@ -75,12 +75,13 @@ class TowerCheckpoint:
     def estimate_bytes(self) -> int:
         """Return how far `load` will raise the process's resident memory, apart from passes."""
         library = _WARM_UP_BYTES if self._arithmetic.is_on_host else CUDA_BYTES
+        library += estimate_kernel_bytes(self._arithmetic)
         return self.weight_bytes + self._largest_bytes + library  # A matrix is read, then packed.
 
     def load(self, check_cancelled: Callable[[], None]) -> Vision:
         """Read the weights, and run a first pass. Call it on the model's thread."""
-        torch.set_num_threads(self._num_threads)
         arithmetic = self._arithmetic
+        torch.set_num_threads(arithmetic.num_threads)
         try:
             self._attach_weights(check_cancelled)
             identity = self._identify(check_cancelled)
@@ -89,7 +90,7 @@ class TowerCheckpoint:
         except torch.OutOfMemoryError:
             raise StartupError(
                 "there is too little GPU memory for the vision tower; free some, or lower "
-                "--max-image-tokens (max_image_tokens=), which at 0 serves only text"
+                "--max-image-tokens, which at 0 serves only text"
             ) from None
         trim_heap()
         message = "loaded the vision tower: %s, images of up to %d tokens"
@@ -103,6 +104,7 @@ class TowerCheckpoint:
         network = self._family.build()
         _weights.load_weights(network, self._source, self._arithmetic, check_cancelled)
         self._family.adapt(network, self._arithmetic)
+        compile_kernels(network)
         self.tower.attach(network)
 
     def _identify(self, check_cancelled: Callable[[], None]) -> bytes:
@@ -124,8 +126,8 @@ def _choose_arithmetic(checkpoint: Checkpoint, asked: Compute) -> Arithmetic:
     compute = choose(asked, has_family=checkpoint.has_family)
     device = torch.device(compute.device)
     if device.type == "cpu" and compute.dtype != "float32":
-        return Arithmetic(device, fastest_host_type())
-    return Arithmetic(device, getattr(torch, compute.dtype))
+        return Arithmetic(device, fastest_host_type(), compute.num_threads, may_round=True)
+    return Arithmetic(device, getattr(torch, compute.dtype), compute.num_threads, may_round=False)
 
 
 def _open_family(checkpoint: Checkpoint, settings: Any, max_image_tokens: int) -> Family:
@@ -150,5 +152,5 @@ def _blaming(cause: str) -> Iterator[None]:
     except RefusedModelError as error:
         raise StartupError(
             f"can't use the model's vision tower: {error.explained}; restore the model's own "
-            "files, or serve only text with --max-image-tokens 0 (max_image_tokens=0)"
+            "files, or serve only text with --max-image-tokens 0"
         ) from None

@@ -16,9 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triolet._protocol import BLOCK_TOKENS
+from triolet.model._backends._pool import mapped_zeros, round_up
 from triolet.model._backends.cpu.formats._panels import STRIP, Floats, Words, share
 from triolet.model._native import _tiles as tiles
 from triolet.model._native import _vector as v
+from triolet.model._native._dot_products import float_input_type
 from triolet.model._native._jit import inline, kernel, spliced
 from triolet.model._native._tiles import GROUP
 from triolet.model._native._vector import LANES
@@ -43,6 +45,19 @@ class AttentionScratch(NamedTuple):
     totals: Floats  # [queries, LANES]: of weights.
     tops: Floats  # [queries]: the highest score so far.
     starts: NDArray[np.int64]  # Where the chunk's blocks, and a few after it, are in the pool.
+
+    @classmethod
+    def allocate(cls, members: int, queries: int, head_dim: int) -> AttentionScratch:
+        head_dim, floats = round_up(head_dim, STRIP), float_input_type()
+        return cls(
+            queries=mapped_zeros(members, -(-head_dim // GROUP), queries, GROUP, dtype=floats),
+            scores=mapped_zeros(members, tiles.TALLEST, CHUNK + LANES),
+            weights=mapped_zeros(members, CHUNK // GROUP, tiles.TALLEST, GROUP, dtype=floats),
+            sums=mapped_zeros(members, queries, head_dim),
+            totals=mapped_zeros(members, queries, LANES),
+            tops=mapped_zeros(members, round_up(queries, STRIP)),
+            starts=mapped_zeros(members, CHUNK // BLOCK_TOKENS + 8, dtype=np.int64),
+        )
 
 
 class AttentionItem(NamedTuple):

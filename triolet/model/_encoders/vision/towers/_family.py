@@ -43,6 +43,7 @@ class TowerShape:
     patch_values: int  # How many numbers the first matrix takes for each patch.
     width: int  # Of a patch's vector in the layers.
     outputs: int  # The size of a position's embedding.
+    max_columns: int  # Of a tile's positions.
     max_tile_tokens: int
     max_image_tokens: int
     max_view_pixels: int
@@ -92,6 +93,6 @@ def check_room(max_image_tokens: int, least: int) -> None:
     if max_image_tokens < least:
         raise StartupError(
             f"the smallest image of this model takes {least} tokens; raise --max-image-tokens "
-            f"(max_image_tokens=) from {max_image_tokens} to at least {least}, or set it to 0 to "
+            f"from {max_image_tokens} to at least {least}, or set it to 0 to "
             "serve only text"
         )

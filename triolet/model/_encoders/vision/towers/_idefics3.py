@@ -50,6 +50,7 @@ class Idefics3:
             patch_values=3 * vision.patch_size**2,
             width=vision.hidden_size,
             outputs=config.text_config.hidden_size,
+            max_columns=self._tokens_across,
             max_tile_tokens=tile_tokens,
             max_image_tokens=self._max_tiles * tile_tokens,
             max_view_pixels=max(self._longest + 1, across * self._side) ** 2,
@@ -92,12 +93,13 @@ class Idefics3:
     def adapt(self, network: Any, arithmetic: Arithmetic) -> None:
         layers = network.vision_model.encoder.layers
         for number, layer in enumerate(layers):
-            attention = layer.self_attn
+            attention, mlp = layer.self_attn, layer.mlp
+            mlp.activation_fn = mlp.fc1.absorb(mlp.activation_fn)
             layers[number] = Layer(
                 norms=(layer.layer_norm1, layer.layer_norm2),
                 inputs=(attention.q_proj, attention.k_proj, attention.v_proj),
                 output=attention.out_proj,
-                mlp=layer.mlp,
+                mlp=mlp,
                 num_heads=attention.num_heads,
                 arithmetic=arithmetic,
             )

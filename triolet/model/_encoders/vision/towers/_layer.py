@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from triolet.model._encoders._matrices import Arithmetic
 from triolet.model._encoders._pauses import pieces
-from triolet.model._encoders.vision.towers._attention import attend
+from triolet.model._encoders.vision.towers._attention import Windows, open_attention
 
 
 class Layer(nn.Module):
@@ -53,30 +53,29 @@ class Layer(nn.Module):
         """
         hidden = hidden.contiguous()
         patches = hidden.view(-1, hidden.shape[-1])
-        heads = self._project(patches, position_embeddings)
         borders = [0, len(patches)] if cu_seqlens is None else cu_seqlens.tolist()
-        attended = attend(heads, list(itertools.pairwise(borders)), self._arithmetic)
+        attended = self._attend(patches, list(itertools.pairwise(borders)), position_embeddings)
         for piece in pieces(len(patches), self._arithmetic.piece_rows):
-            patches[piece].add_(self._output(attended[piece]))
+            heads = attended[piece].to(
+                self._arithmetic.dtype, memory_format=torch.contiguous_format
+            )
+            patches[piece].add_(self._output(heads.flatten(1)))
             patches[piece].add_(self._mlp(self._norms[1](patches[piece])))
         return hidden
 
-    def _project(self, patches: Tensor, rope: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Return the queries, keys and values: ``[patches, 3, heads, head_size]``."""
-        dtype = self._arithmetic.dtype
-        heads = patches.new_empty(len(patches), 3 * patches.shape[1], dtype=dtype)
-        split = heads.view(len(patches), 3, self._num_heads, -1)
-        for piece in pieces(len(patches), self._arithmetic.piece_rows):
-            normed = self._norms[0](patches[piece]).to(dtype)
-            torch.cat([matrix(normed) for matrix in self._inputs], 1, out=heads[piece])
-            if rope is not None:
-                _rotate(split[piece, :2], *(each[piece, None, None] for each in rope))
-        return split
-
-
-def _rotate(heads: Tensor, cosines: Tensor, sines: Tensor) -> None:
-    first, second = heads.chunk(2, -1)
-    heads.copy_((heads * cosines).addcmul_(torch.cat([-second, first], -1), sines))
+    def _attend(self, patches: Tensor, windows: Windows, rope: Sequence[Tensor] | None) -> Tensor:
+        head_size, turns = patches.shape[1] // self._num_heads, None
+        attention = open_attention(windows, self._num_heads, head_size, self._arithmetic)
+        room = patches.new_empty(self._arithmetic.piece_rows, 3 * patches.shape[1])
+        for piece in pieces(len(patches), len(room)):
+            normed = self._norms[0](patches[piece]).to(self._arithmetic.dtype)
+            qkv = room[: len(normed)]
+            for part, matrix in zip(qkv.chunk(len(self._inputs), 1), self._inputs, strict=True):
+                part.copy_(matrix(normed))
+            if rope is not None:  # The library has each cosine and each sine twice.
+                turns = torch.cat([each[piece, : head_size // 2] for each in rope], 1)
+            attention.store(piece, qkv, turns)
+        return attention.attend()
 
 
 class InPieces(nn.Module):

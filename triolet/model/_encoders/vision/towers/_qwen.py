@@ -11,6 +11,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import vision_utils
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as preprocessing
 
 from triolet._protocol import ImageLayout, Tile
@@ -21,6 +22,7 @@ from triolet.model._encoders.vision.towers._family import TowerShape, View, chec
 from triolet.model._encoders.vision.towers._layer import InPieces, Layer
 
 _MAX_RATIO = 200  # Of the sides of an image. The library refuses more.
+_PIECE_PLACES = 128
 _TOWER_CLASSES = {
     "qwen2_vl": "Qwen2VisionTransformerPretrainedModel",
     "qwen2_5_vl": "Qwen2_5_VisionTransformerPretrainedModel",
@@ -53,6 +55,7 @@ class Qwen:
             patch_values=3 * vision.temporal_patch_size * vision.patch_size**2,
             width=getattr(vision, "embed_dim", vision.hidden_size),
             outputs=getattr(vision, "out_hidden_size", vision.hidden_size),
+            max_columns=math.isqrt(_MAX_RATIO * max_tokens) + 1,
             max_tile_tokens=max_tokens,
             max_image_tokens=max_tokens,
             max_view_pixels=max_tokens * side**2,
@@ -86,10 +89,16 @@ class Qwen:
 
     def adapt(self, network: Any, arithmetic: Arithmetic) -> None:
         tower = network.visual
-        patches = tower.patch_embed.proj  # A convolution, which oneDNN would compile for each size.
-        matrix = Matrix(patches.weight.flatten(1), patches.bias, arithmetic)
-        tower.patch_embed = InPieces(matrix, arithmetic.piece_rows)
-        tower.merger = InPieces(tower.merger, arithmetic.piece_rows * self.shape.token_patches)
+        # `embed` does this part. As a convolution, oneDNN would compile it for each size of image.
+        first, tower.patch_embed = tower.patch_embed.proj, nn.Identity()
+        network.patch_matrix = Matrix(first.weight.flatten(1), first.bias, arithmetic)
+        merger = tower.merger
+        if hasattr(merger, "mlp"):
+            merger.mlp[1] = merger.mlp[0].absorb(merger.mlp[1])
+        else:  # Qwen3.5 has other names, and a GELU in its layers too.
+            for mlp in merger, *(block.mlp for block in tower.blocks):
+                mlp.act_fn = mlp.linear_fc1.absorb(mlp.act_fn)
+        tower.merger = InPieces(merger, arithmetic.piece_rows * self.shape.token_patches)
         for number, block in enumerate(tower.blocks):
             tower.blocks[number] = Layer(
                 norms=(block.norm1, block.norm2),
@@ -102,13 +111,34 @@ class Qwen:
 
     def embed(self, network: Any, pixels: NDArray[np.float32], arithmetic: Arithmetic) -> Tensor:
         rows, columns = (length // self._patching[0] for length in pixels.shape[1:])
-        patches = torch.empty(rows * columns, self.shape.patch_values, dtype=arithmetic.dtype)
-        bands = patches.view(pixels.shape[1] // self.shape.token_side, -1, patches.shape[1])
-        for band, lines in zip(bands, pieces(pixels.shape[1], self.shape.token_side), strict=True):
-            band[:] = torch.tensor(self.processor.patchify(pixels[:, lines], *self._patching)[0])
-        grid = torch.tensor([[1, rows, columns]], device=arithmetic.device)
-        embeddings: Tensor = network.visual(patches.to(arithmetic.device), grid).pooler_output
+        tower, grid = network.visual, torch.tensor([[1, rows, columns]], device=arithmetic.device)
+        hidden = torch.empty(rows * columns, self.shape.width, device=arithmetic.device)
+        side = self.shape.token_side
+        bands = hidden.chunk(pixels.shape[1] // side)  # Each has the patches of a row of positions.
+        for band, lines in zip(bands, pieces(pixels.shape[1], side), strict=True):
+            patches, _, _ = self.processor.patchify(pixels[:, lines], *self._patching)
+            band[:] = network.patch_matrix(torch.tensor(patches, device=arithmetic.device))
+        options = _add_places(tower, grid, hidden) if hasattr(tower, "pos_embed") else {}
+        embeddings: Tensor = tower(hidden, grid, **options).pooler_output
         return embeddings
+
+
+def _add_places(tower: Any, grid: Tensor, hidden: Tensor) -> dict[str, Tensor]:
+    """Add Qwen3.5's learnt vector for each patch's place, which is a blend of four.
+
+    The library would do that for all patches at once, in nine times their memory. So this returns
+    the options that have it add zeros instead.
+    """
+    indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+        grid,
+        tower.num_grid_per_side,
+        tower.interpolation_mode,
+        tower.interpolation_align_corners,
+        tower.spatial_merge_size,
+    )
+    for piece in pieces(len(hidden), _PIECE_PLACES):
+        hidden[piece] += (tower.pos_embed(indices[piece]) * weights[piece, :, None]).sum(1)
+    return {"interp_indices": indices[:1], "interp_weights": 0 * weights[:1]}
 
 
 def _bound_tokens(least: float, most: float) -> int:

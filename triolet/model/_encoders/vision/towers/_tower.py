@@ -18,6 +18,11 @@ from triolet.model._encoders._pauses import pausing_with, pieces
 from triolet.model._encoders.vision.towers._family import Family, Pixels
 
 _PIECE_LINES = 64
+# The most that is held at once, in float32. The tests hold these against what passes take.
+_COPIES = 6  # Of the patches' vectors: the input, the layers' own, queries, keys, values and RoPE.
+_PIECE_COPIES = 5  # Of the widest matrix's inputs or outputs, for one piece.
+_ROUNDING_BYTES = 6 * MIB  # Attention's arrays are in huge pages.
+_THREAD_BYTES = MIB // 2
 
 
 class Tower:
@@ -44,18 +49,22 @@ class Tower:
         self._network = self._held_room = None
 
     def pass_bytes(self, num_tokens: int) -> int:
-        """On a GPU, main memory has only the pixels and the result."""
+        """On a GPU, main memory has only the pixels, a band of patches and the result."""
         shape, num_tokens = self._family.shape, min(num_tokens, self.max_tokens)
-        token_values = 3 * shape.token_side**2 + shape.token_patches * shape.patch_values
-        on_host = 4 * num_tokens * (token_values + 2 * shape.outputs) + MIB
+        token_values = 3 * shape.token_side**2 + 2 * shape.outputs
+        band_values = (
+            3 * min(num_tokens, shape.max_columns) * shape.token_patches * shape.patch_values
+        )
+        on_host = 4 * (num_tokens * token_values + band_values) + MIB
         return on_host + self.network_bytes(num_tokens) * self._arithmetic.is_on_host
 
     def network_bytes(self, num_tokens: int) -> int:
         """Return the most that the network takes for one tile, wherever it runs."""
         shape = self._family.shape
-        num_patches = num_tokens * shape.token_patches
-        piece_values = self._arithmetic.piece_rows * 6 * self._widest
-        return 4 * (num_patches * 12 * shape.width + num_tokens * shape.outputs + piece_values)
+        token_values = _COPIES * shape.token_patches * shape.width + 2 * shape.outputs
+        piece_values = _PIECE_COPIES * self._arithmetic.piece_rows * self._widest
+        threads = _THREAD_BYTES * self._arithmetic.num_threads
+        return 4 * (num_tokens * token_values + piece_values) + _ROUNDING_BYTES + threads
 
     def encode(self, items: Sequence[Pixels], pause: Callable[[], None]) -> list[Floats]:
         self._held_room = None
