@@ -112,6 +112,7 @@ LOSSY = {
     "JPEG in CMYK": lambda: saved(CLEAN.convert("CMYK"), "JPEG", quality=95),
     "JPEG with a video after it": lambda: saved(CLEAN, "JPEG", quality=95) + b"\0\0\0\x18ftypmp42",
     "JPEG with damaged EXIF": lambda: saved(CLEAN, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\xff"),
+    "JPEG with orientation 0": lambda: saved(CLEAN, "JPEG", exif=exif(0), quality=95),
     "MPO": lambda: animation("MPO", quality=95),
     "WebP": lambda: saved(CLEAN, "WEBP", quality=95),
     "AVIF with alpha": lambda: saved(with_hole(), "AVIF"),
@@ -127,8 +128,8 @@ def test_a_file_gives_the_clean_picture_and_so_does_its_pil_image(name):
     assert (pixels(image) == pixels(data)).all()
 
 
-@pytest.mark.parametrize("orientation", range(10))
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF"])
 def test_a_photo_is_turned_upright(format, orientation):
     data = saved(CLEAN, format, exif=exif(orientation), method=0)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
@@ -270,10 +271,19 @@ def test_a_damaged_file_is_an_error_of_the_request_or_else_a_picture(format):
     assert outcomes <= {True, "it"}
 
 
-def test_warnings_outside_the_decoder_are_left_alone():
-    pixels(saved(CLEAN, "PNG"))
-    with pytest.raises(UserWarning):
-        warnings.warn("Mine.", stacklevel=1)
+def test_only_the_warnings_of_our_own_calls_are_silenced():
+    """Python remembers each distinct warning for ever, and this one has a number of the file's."""
+    frame = b"\0\0\0\0" + struct.pack("<HH", 560, 400)
+    data = saved(CLEAN, "GIF").replace(frame, b"\0\0\0\0" + struct.pack("<HH", 9999, 9999))
+    assert "9999 x 9999 pixels" in refusal(data)
+    with pytest.raises(Image.DecompressionBombWarning):
+        Image.open(io.BytesIO(data))
+
+
+def test_a_jpeg_of_endless_scans_is_refused():
+    data = saved(CLEAN, "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    assert "too many scans" in refusal(data[:-2] + last_scan * 1000 + data[-2:])
 
 
 def test_the_texts_of_a_png_are_not_unpacked():
@@ -308,9 +318,10 @@ def test_leaving_gets_through_at_every_pause(format):
 
 MEASURE = """
 import ctypes, pathlib, re, sys
+from triolet import InvalidRequestError
 from triolet.model._encoders.vision._files import decode, open_image
 
-ctypes.CDLL(None).mallopt(-3, 2**20)  # As the server does.
+ctypes.CDLL(None).mallopt(-3, 2**20)  # Large blocks go back to the system, as in the server.
 
 def status(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -320,12 +331,26 @@ class Counting(list):
     def pause(self): pass
 
 for path in pathlib.Path(sys.argv[1]).iterdir():
-    file, reserved = open_image(path.read_bytes(), "it", Counting()), Counting()
+    data, reserved = path.read_bytes(), Counting()
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    decode(file, "it", reserved)
+    try:
+        file = open_image(data, "it", reserved)
+        decode(file, "it", reserved := Counting())
+    except InvalidRequestError:
+        pass
     print(path.name, status("VmHWM") - before, sum(reserved))
 """
+
+
+def measure(files, folder):
+    """Return each file's peak of memory and what was reserved for it, in a process of its own."""
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    lines = subprocess.check_output([sys.executable, "-c", MEASURE, folder], text=True)
+    rows = {name: (int(a), int(b)) for name, a, b in map(str.split, lines.splitlines())}
+    assert rows.keys() == files.keys()
+    return rows
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -338,9 +363,38 @@ def test_decoding_takes_no_more_than_it_reserves(tmp_path):
         "TIFF": saved(large, "TIFF", compression="packbits", strip_size=2**30),
         "AVIF": saved(large, "AVIF"),
     }
-    for name, data in files.items():
-        (tmp_path / name).write_bytes(data)
-    lines = subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path], text=True)
-    assert len(lines.splitlines()) == len(files)
-    for name, peak, reserved in map(str.split, lines.splitlines()):
-        assert int(reserved) / 3 < int(peak) <= int(reserved) <= DECODE_BYTES, name
+    for name, (peak, reserved) in measure(files, tmp_path).items():
+        assert reserved / 3 < peak <= reserved <= DECODE_BYTES, name
+
+
+def tags(entries, rest=b""):
+    """The layout of both a TIFF file and EXIF data."""
+    table = b"".join(struct.pack("<HHII", *each) for each in entries)
+    return b"II*\0\x08\0\0\0" + struct.pack("<H", len(entries)) + table + bytes(4) + rest
+
+
+def greedy_files():
+    """Small files, for each of which `PIL.Image.open` alone takes over 50 MB."""
+    numbers = random.Random(0).randbytes(4 * 10**6)
+    # They are the resolution and the orientation, which should be one number each.
+    fractions = tags([(274, 5, 250_000, 50), (282, 5, 250_000, 50), (296, 3, 1, 2)], numbers)
+    pieces = (fractions[start : start + 60_000] for start in range(0, len(fractions), 60_000))
+    segments = (b"\xff\xe1" + (len(it) + 8).to_bytes(2) + b"Exif\0\0" + it for it in pieces)
+    stand_in = tags([(296, 3, 1, 2)], bytes(len(fractions) - 26))
+    avif = saved(CLEAN.reduce(8), "AVIF", exif=stand_in)
+    texts = (chunk(b"zTXt", b"%d\0\0%b" % (n, zlib.compress(bytes(10**6)))) for n in range(60))
+    gif = saved(CLEAN, "GIF", disposal=2, background=1)
+    strips = [(256, 4, 1, 1), (257, 4, 1, 10**6), (273, 1, 10**6, 8), (278, 3, 1, 1)]
+    return {
+        "JPEG": b"\xff\xd8" + b"".join(segments) + saved(CLEAN, "JPEG")[2:],
+        "AVIF": avif.replace(stand_in, fractions),
+        "PNG": png(1, 1, 8, 0, b"\0\0", *texts),
+        "GIF": gif.replace(struct.pack("<HH", 560, 400), struct.pack("<HH", 9000, 9000)),
+        "TIFF": tags(strips, bytes(10**6)),
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_header_cannot_take_memory_that_was_not_reserved(tmp_path):
+    for name, (peak, reserved) in measure(greedy_files(), tmp_path).items():
+        assert peak <= reserved < 48 * 2**20, name

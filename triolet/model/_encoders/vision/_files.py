@@ -14,8 +14,7 @@ import PIL
 from PIL import Image
 
 from triolet._errors import InvalidRequestError
-from triolet._protocol._chores import Allowance
-from triolet._protocol._images import ImageFile
+from triolet._protocol import Allowance, ImageFile
 from triolet.model._encoders.vision._formats import (
     READABLE,
     Picture,
@@ -227,7 +226,9 @@ class _MatchesWhileGuarded(type):
 class _PillowWarning(Warning, metaclass=_MatchesWhileGuarded):
     """Stands for every warning inside `_Reading.guard`, and for none elsewhere.
 
-    `warnings.catch_warnings` would change the filters of all threads, and can leave them changed.
+    Python remembers each distinct warning for ever, and one damaged file can cause thousands.
+    `warnings.catch_warnings` is not safe with threads, and a plain filter would also hide the
+    warnings of the program that embeds the runtime.
     """
 
     @classmethod

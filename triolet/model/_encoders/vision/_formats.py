@@ -1,7 +1,10 @@
 """The formats of image files: how each is told apart and opened, and what decoding it takes.
 
-Pillow reads much that says nothing about the picture, such as texts, further frames and all of the
-EXIF data, and a small file can make it take gigabytes for those. So it is made to pass them over.
+`PIL.Image.open` would not do. It refuses a phone's 200 megapixels unless a setting of the whole
+process is changed. It also reads much that says nothing about the picture, such as texts, the
+background of a second frame and all of the EXIF data, for which a small file can make it take
+hundreds of megabytes. So Pillow's own classes are subclassed here to pass those over, partly
+through private names. The tests have a file for each case.
 """
 
 from __future__ import annotations
@@ -11,12 +14,14 @@ import re
 import struct
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 
 import attrs
 from PIL import (
     AvifImagePlugin,
     BmpImagePlugin,
     GifImagePlugin,
+    Image,
     ImageFile,
     JpegImagePlugin,
     PngImagePlugin,
@@ -25,12 +30,13 @@ from PIL import (
 )
 from PIL.ExifTags import Base as Tag
 
-from triolet._protocol._chores import Allowance
+from triolet._protocol import Allowance
 
 _MAX_HEADER_READS = 20_000  # A camera's header takes about a hundred.
 _MAX_JPEG_SCANS = 1000  # Each is a pass over the whole picture. Encoders write about ten.
-_MAX_TIFF_TAG_BYTES = 2**16
+_MAX_TAG_BYTES = 2**16  # Pillow makes an object of each number in a tag of TIFF or EXIF.
 _JPEG_START_OF_SCAN = b"\xff\xda"
+_AVIF_EXIF_ENTRY = re.compile(rb"(infe[\2\3].{7,9})Exif", re.DOTALL)
 _PNG_CHUNKS_THAT_MATTER = {b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf"}
 
 
@@ -91,7 +97,7 @@ class _Jpeg(Picture, JpegImagePlugin.JpegImageFile):
         )
 
     def _read_dpi_from_exif(self) -> None:
-        pass
+        """Leave the EXIF data to `exif_orientation`, which reads a bounded part of it."""
 
     def load_prepare(self) -> None:
         if not self._has_one_scan and self._data.count(_JPEG_START_OF_SCAN) > _MAX_JPEG_SCANS:
@@ -142,6 +148,10 @@ class _WebP(Picture, WebPImagePlugin.WebPImageFile):
 
 
 class _Avif(Picture, AvifImagePlugin.AvifImageFile):
+    def __init__(self, source: Source) -> None:
+        # The orientation is a property of its own here, so the EXIF data can be hidden.
+        super().__init__(io.BytesIO(_AVIF_EXIF_ENTRY.sub(rb"\1skip", source.read())))
+
     def load_prepare(self) -> None:
         del self._decoder
         super().load_prepare()
@@ -155,8 +165,8 @@ class _Tiff(Picture, TiffImagePlugin.TiffImageFile):
         tags = self.tag_v2
         for tag, value in list(tags._tagdata.items()):
             is_profile = tag == Tag.InterColorProfile and tags.tagtype[tag] == 7  # Plain bytes.
-            if len(value) > _MAX_TIFF_TAG_BYTES and not is_profile:
-                del tags[tag]  # Pillow would make an object of each number in it.
+            if len(value) > _MAX_TAG_BYTES and not is_profile:
+                del tags[tag]
         super()._setup()
         self._size = self._tile_size  # It is turned upright later, as the other formats are.
 
@@ -207,19 +217,10 @@ def identify(data: bytes) -> Format | None:
 
 def exif_orientation(exif: object) -> int:
     """Return the orientation in EXIF data. It is 1, for upright, if that has none or is damaged."""
-    if not isinstance(exif, bytes):
-        return 1
-    exif = exif.removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")  # Some write it twice.
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (table,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, table)
-        for entry in range(table + 2, table + 2 + 12 * min(count, 1000), 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == Tag.Orientation:
-                return int(struct.unpack_from(order + "HI"[kind == 4], exif, entry + 8)[0])
-    except struct.error:
-        pass
+    if isinstance(exif, bytes):
+        with suppress(SyntaxError, ValueError, TypeError, struct.error):
+            (tags := Image.Exif()).load(exif[:_MAX_TAG_BYTES])
+            return int(tags.get(Tag.Orientation, 1))
     return 1
 
 

@@ -7,7 +7,7 @@ import io
 import numpy as np
 from PIL import Image, ImageCms
 
-from triolet._protocol._chores import Allowance
+from triolet._protocol import Allowance
 
 _STRIP_PIXELS = 2**17
 _MAX_PROFILE_BYTES = 4 * 2**20  # Those of printing presses are the largest, and have up to 3 MiB.
