@@ -25,7 +25,8 @@ import trio
 from benchmarks._harness import Verdicts
 from benchmarks.kernels import read_rate
 from tests.checkpoints import REAL_MODEL
-from triolet._cli._bench._client import Address, BenchError, Client
+from triolet._cli._address import Address
+from triolet._cli._bench._client import BenchError, Client
 from triolet._cli._bench._run import bench, format_table
 from triolet._system._cgroups import usable_cores
 from triolet.model._sources._checkpoint import open_checkpoint

@@ -20,7 +20,8 @@ import trio
 
 from benchmarks._harness import QUESTIONS, Verdicts, memory_of
 from benchmarks.compare import named_command, running, wait_for_first_token
-from triolet._cli._bench._client import Address, Client
+from triolet._cli._address import Address
+from triolet._cli._bench._client import Client
 from triolet._cli._bench._workloads import Target, throughput, words
 from triolet._units import MIB
 

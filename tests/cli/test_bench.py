@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from tests.servers import running_server
 from triolet._cli import main
-from triolet._cli._bench._client import Address
+from triolet._cli._address import Address
 from triolet._cli._bench._workloads import WORKLOADS
 
 TEXT = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'

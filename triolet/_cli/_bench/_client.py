@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
-import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 import attrs
 import h11
 import trio
 
+from triolet._cli._address import CONNECT_SECONDS, SILENCE_SECONDS, Address
 from triolet._errors import TrioletError
-
-CONNECT_SECONDS = 10
-SILENCE_SECONDS = 600  # A slow server may take minutes over a long prompt.
 
 
 class BenchError(TrioletError):
@@ -26,33 +21,6 @@ class BenchError(TrioletError):
 
     def __init__(self, message: str) -> None:
         super().__init__("".join(filter(str.isprintable, " ".join(message.split())))[:400])
-
-
-@attrs.frozen
-class Address:
-    """Says where a server listens, and under which path its API is."""
-
-    host: str
-    port: int
-    authority: str
-    root: str  # The path that "/models" follows.
-    tls: ssl.SSLContext | None
-
-    @classmethod
-    def parse(cls, url: str) -> Address:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
-            if parts.scheme not in ("http", "https") or not (parts.hostname and port):
-                raise ValueError
-            authority = parts.netloc.rpartition("@")[2].encode("idna").decode()
-        except ValueError:
-            raise BenchError(f"{url!r} is not a URL; write it like http://127.0.0.1:8000") from None
-        root = quote(parts.path, safe="/%").rstrip("/").removesuffix("/chat/completions")
-        if not re.search(r"/v\d[^/]*(/|$)", root):
-            root += "/v1"
-        tls = ssl.create_default_context() if parts.scheme == "https" else None
-        return cls(parts.hostname, port, authority, root, tls)
 
 
 @attrs.define

@@ -8,7 +8,8 @@ import psutil
 import trio
 from tqdm import tqdm
 
-from triolet._cli._bench._client import Address, BenchError, Client
+from triolet._cli._address import Address
+from triolet._cli._bench._client import BenchError, Client
 from triolet._cli._bench._workloads import WORKLOADS, Figures, Target, throughput, words
 from triolet._settings import AccessSettings
 from triolet._units import MIB

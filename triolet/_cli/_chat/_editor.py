@@ -1,0 +1,98 @@
+"""Reads a message at the terminal, with editing, history and completion."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from triolet._cli._chat._printing import note
+
+
+def open_editor(commands: Iterable[str], *, keeps_history: bool) -> PromptSession[str]:
+    """Make an editor whose ``prompt()`` returns one message, which may have several lines."""
+    keys = KeyBindings()
+    keys.add("enter")(_send_or_break_line)
+    keys.add("c-j")(_send_or_break_line)
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    is_message = ~Condition(lambda: get_app().current_buffer.text.startswith("/"))
+    keys.add("tab", filter=is_message)(lambda event: event.current_buffer.insert_text("\t"))
+    return PromptSession(
+        ">>> ",
+        multiline=True,
+        prompt_continuation="... ",
+        key_bindings=keys,
+        history=_open_history() if keeps_history else InMemoryHistory(),
+        completer=_CommandCompleter(commands),
+        complete_while_typing=False,
+        complete_style=CompleteStyle.READLINE_LIKE,
+        enable_suspend=True,
+        output=create_output(always_prefer_tty=True),  # Replies may be going to a file.
+    )
+
+
+def _send_or_break_line(event: KeyPressEvent) -> None:
+    """Enter sends, unless more keys have already arrived behind it.
+
+    Most terminals mark a paste, and then its line breaks never come here. But some don't, and none
+    does while a reply is being printed.
+    """
+    waiting = event.key_processor.input_queue
+    if event.data == "\r" and waiting and waiting[0].key == Keys.ControlJ:
+        waiting.popleft()
+    unread, _, _ = select.select([sys.stdin], [], [], 0)
+    has_more = unread or any(_is_text(each.key) for each in waiting)
+    if has_more and not event.current_buffer.text.startswith("/"):
+        event.current_buffer.insert_text("\n")
+    else:
+        event.current_buffer.validate_and_handle()
+
+
+def _is_text(key: Keys | str) -> bool:
+    return not isinstance(key, Keys) or key in (Keys.ControlM, Keys.ControlJ, Keys.Tab)
+
+
+def _open_history() -> History:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    path = Path(state, "triolet", "history")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    except OSError as error:
+        note(f"History is kept for this session only, since {path} gives: {error.strerror}.")
+        return InMemoryHistory()
+    return _ForgivingHistory(path)
+
+
+class _ForgivingHistory(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError, UnicodeError):  # A full disk must not cost the message.
+            super().store_string(string)
+
+
+class _CommandCompleter(Completer):
+    """Completes the name of a command, and the path after ``/image``."""
+
+    def __init__(self, commands: Iterable[str]) -> None:
+        self._commands = list(commands)
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        typed = document.text_before_cursor
+        if typed.startswith("/image "):
+            path = Document(typed.removeprefix("/image ").lstrip())
+            return PathCompleter(expanduser=True).get_completions(path, event)
+        return (Completion(each, -len(typed)) for each in self._commands if each.startswith(typed))
