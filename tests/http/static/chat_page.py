@@ -1,9 +1,11 @@
 """The chat page, driven by the labels that a person or a screen reader gets."""
 
+import io
 import json
 import re
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.servers import eventually
@@ -25,6 +27,13 @@ def event(name, data):
     return f"event: {name}\ndata: {json.dumps(data)}\n\n"
 
 
+def picture_file(name, size=(40, 30), colour="red", mode="RGB", **options):
+    """A file to attach, in the format that its *name* says."""
+    kind, data = Image.registered_extensions()[name[name.index(".") :]], io.BytesIO()
+    Image.new(mode, size, colour).save(data, kind, **options)
+    return {"name": name, "mimeType": Image.MIME[kind], "buffer": data.getvalue()}
+
+
 class ChatPage:
     def __init__(self, page):
         self.page = page
@@ -34,6 +43,7 @@ class ChatPage:
         self.turn = page.locator(".turn").last
         self.reply = self.turn.locator(".reply")
         self.problem = page.locator("#problem")
+        self.attached = page.locator("#attached img")
         self.titles = page.locator("#chat-list a")
         self.leased = page.locator("#leased")
 
@@ -65,6 +75,10 @@ class ChatPage:
         for label, value in settings.items():
             self.field(label).fill(str(value))
         self.press("Save")
+
+    def attach(self, *files):
+        expect(self.button("Add a picture")).to_be_visible()
+        self.page.locator("#picture-files").set_input_files(files)
 
     def send(self, text):
         self.message.fill(text)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import trio
 
+from tests.fake_vision import FakeVision, open_seeing_runtime
 from tests.http.clients import open_fake_site
 
 
@@ -15,9 +16,11 @@ class FakeServer:
 
     Attributes:
         prompt: The last that the model has read.
+        pictures: The bytes of each that the model has been shown for the first time.
     """
 
-    def __init__(self, site):
+    def __init__(self, site, vision):
+        self.pictures = vision.decoded
         self.url, self.port = f"http://127.0.0.1:{site.port}", site.port
         self._site, self._token = site, trio.lowlevel.current_trio_token()
         self._stopped = trio.Event()
@@ -28,6 +31,7 @@ class FakeServer:
         """Make *text* every reply. One that has *hold_after* bytes waits there for `release`."""
         self._site.worker.model.script, self._hold_after = text, hold_after
         self.prompt = None
+        self.pictures.clear()
 
     def release(self):
         self._hold_after = math.inf
@@ -47,12 +51,17 @@ class FakeServer:
 
 
 @contextmanager
-def running_fake_server(**options):
+def running_fake_server(*, can_see=True, **options):
     started = queue.SimpleQueue()
 
     async def serve():
+        vision = FakeVision()
+        if can_see:
+            options["open_runtime"] = lambda worker, **rest: open_seeing_runtime(
+                vision, worker, **rest
+            )
         async with open_fake_site(seconds_per_layer=0, **options) as site:
-            started.put(server := FakeServer(site))
+            started.put(server := FakeServer(site, vision))
             await server._stopped.wait()
 
     thread = threading.Thread(target=trio.run, args=[serve])

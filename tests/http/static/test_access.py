@@ -6,6 +6,8 @@ import pytest
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect
 
+from tests.http.static.chat_page import picture_file
+
 REPLY = (
     f"<think>Hm.</think># Title\n\n{'w' * 120} [link](https://a.test)\n\n> Quoted\n\n"
     f"| a | b |\n|-|-|\n| {'w' * 120} | c |\n\n```py\n{'w' * 120}\n```\n\n1. x\n2. y"
@@ -51,6 +53,7 @@ def test_every_view_passes_axe_has_large_targets_and_fits(chat, server, width, s
     chat.act_on("Old", "Delete")
     chat.press("New chat")
     server.say(REPLY)
+    chat.attach(picture_file("wide.png", (900, 100)))
     chat.ask("w" * 120)
     chat.press("Regenerate")
     expect(chat.turn).to_contain_text("2 of 2")

@@ -4,6 +4,7 @@ import signal
 
 from playwright.sync_api import expect
 
+from tests.checkpoints import REAL_MODEL
 from tests.http.static.chat_page import ChatPage, event, in_both_browsers
 from tests.http.static.fake_server import running_fake_server
 from tests.servers import running_server
@@ -47,8 +48,8 @@ def test_a_refused_key_is_called_that_and_the_right_one_works(page):
         assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_ctrl_c_is_told_in_plain_words_and_then_no_reply_or_message_is_lost(tiny_checkpoint, page):
-    with running_server(tiny_checkpoint) as server:
+def test_ctrl_c_is_told_in_plain_words_and_then_no_reply_or_message_is_lost(page):
+    with running_server(REAL_MODEL, "--memory-budget", "2GiB") as server:
         chat = ChatPage(page).open(server.url)
         chat.start_endless_reply()
         server.process.send_signal(signal.SIGINT)
