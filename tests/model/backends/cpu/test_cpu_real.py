@@ -4,8 +4,10 @@ import threading
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
-from benchmarks.perplexity import MANUAL, cut_windows, perplexity, perplexity_in_transformers
+from benchmarks.perplexity import MANUAL, cut_windows, perplexity
 from tests.checkpoints import REAL_MODEL
 from tests.model.steps import all_logits, loaded, span, step
 from triolet.model._sources._checkpoint import open_checkpoint
@@ -36,13 +38,19 @@ def test_perplexity_is_close_to_the_reference(bfloat16, windows):
     assert quantized_bytes < 0.54 * bfloat16.weight_bytes
 
 
-def test_a_real_mixture_of_experts_has_the_perplexity_that_transformers_gives_it():
+@torch.inference_mode()
+def test_a_real_mixture_of_experts_predicts_what_transformers_does():
+    """Whole distributions are compared, so a short text says more than a long one's perplexity."""
     checkpoint = open_checkpoint(REAL_MIXTURE)
-    windows = cut_windows(checkpoint, MANUAL, 3)
-    reference = perplexity_in_transformers(checkpoint.folder, windows)
-    assert reference < 30
-    with loaded(checkpoint, 1, backend="cpu") as model:
-        assert perplexity(model, windows) == pytest.approx(reference, rel=0.005)
+    tokens = cut_windows(checkpoint, MANUAL, 3)[1][:256]
+    auto = transformers.AutoModelForCausalLM
+    theirs = auto.from_pretrained(checkpoint.folder, dtype=torch.float32)(torch.tensor([tokens]))
+    expected = theirs.logits[0].log_softmax(1)
+    assert -expected[range(255), tokens[1:]].mean() < np.log(30)
+    with loaded(checkpoint, 16, backend="cpu") as model:
+        ours = torch.from_numpy(all_logits(model, tokens)).log_softmax(1)
+    divergences = (expected.exp() * (expected - ours)).sum(1)
+    assert divergences.mean() < 0.003  # That would raise the perplexity by 0.3%.
 
 
 def test_logits_are_identical_alone_chunked_and_in_a_batch(bfloat16, windows):
