@@ -11,13 +11,14 @@ raised by the next read, or else on leaving.
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, Unpack
 
 import triolet
-from triolet._bridge._portal import Call, Job, Portal
+from triolet._bridge._portal import Call, Job
 from triolet._bridge._proxies import ConversationProxy, Proxy, RuntimeProxy, StreamProxy
 from triolet._bridge._stays import RuntimeStay, Stay, StreamStay
 from triolet._protocol import Message
@@ -71,10 +72,13 @@ class _OpeningRuntime(AbstractContextManager["Runtime", None]):
     def __enter__(self) -> Runtime:
         self._stay = RuntimeStay(self._manager)
         try:
-            return Runtime(self._stay.portal, _enter(self._stay))
+            self._runtime = Runtime(self._stay.portal, _enter(self._stay))
         except BaseException:
             self._stay.close_portal()
             raise
+        # In a notebook, running a cell again drops the last names for a runtime that is still open.
+        weakref.finalize(self._runtime, self._stay.portal.close, wait=False).atexit = False
+        return self._runtime
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
@@ -82,14 +86,23 @@ class _OpeningRuntime(AbstractContextManager["Runtime", None]):
         finally:
             self._stay.close_portal()
 
+    if not TYPE_CHECKING:  # Or any name would pass for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"open_runtime() has no {name!r}, since it is not yet the runtime; write `with "
+                "open_runtime() as runtime`, or in a notebook use contextlib.ExitStack"
+            )
+
 
 class _OpeningStream(AbstractContextManager["Stream", None]):
     """Keeps a request open for as long as the ``with`` is."""
 
     def __init__(
-        self, portal: Portal, manager: AbstractAsyncContextManager[triolet.Stream]
+        self, owner: Proxy[Any], manager: AbstractAsyncContextManager[triolet.Stream]
     ) -> None:
-        self._stay = StreamStay(portal, manager)
+        self._owner = owner  # It keeps the runtime open.
+        self._stay = StreamStay(owner._portal, manager)
 
     def __enter__(self) -> Stream:
         _enter(self._stay)
@@ -124,7 +137,7 @@ def _streamed(
     @wraps(method, assigned=["__name__"])
     def call(self: Proxy[Target], /, *args: P.args, **kwargs: P.kwargs) -> _OpeningStream:
         """Stream a reply for as long as the ``with`` stays open."""
-        return _OpeningStream(self._portal, method(self._target, *args, **kwargs))
+        return _OpeningStream(self, method(self._target, *args, **kwargs))
 
     return call
 
@@ -162,11 +175,15 @@ class Runtime(RuntimeProxy):
         **options: Unpack[triolet.Options],
     ) -> Conversation:
         """Start a chat, or go on from *transcript*. The options are the defaults of every turn."""
-        return Conversation(self._portal, self._target.conversation(system, transcript, **options))
+        return Conversation(self, self._target.conversation(system, transcript, **options))
 
 
 class Conversation(ConversationProxy):
     """A `triolet.Conversation` whose methods block."""
+
+    def __init__(self, runtime: Runtime, target: triolet.Conversation) -> None:
+        super().__init__(runtime._portal, target)
+        self._runtime = runtime  # It keeps the runtime open.
 
     send = _streamed(triolet.Conversation.send)
     generate = _blocking(triolet.Conversation.generate)

@@ -1,6 +1,7 @@
 """`triolet.sync`, on the fake model."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import signal
@@ -158,3 +159,24 @@ def test_what_a_front_end_needs():
         assert b'outcome="rejected"' in prometheus_client.generate_latest(runtime.metrics)
         runtime.drain(1)
         assert not runtime.accepting
+
+
+def test_an_open_runtime_closes_once_nothing_can_use_it():
+    """A notebook's cell that is run again gives these names to new objects."""
+    stack = contextlib.ExitStack()
+    chat = stack.enter_context(open_for_sync()).conversation(max_tokens=2)
+    thread = chat._portal._thread
+    del stack
+    gc.collect()
+    with chat.send("Hi") as stream:
+        del chat
+        gc.collect()
+        assert [*stream][-1].finish_reason == "length"
+    gc.collect()
+    thread.join(20)
+    assert not thread.is_alive()
+
+
+def test_a_runtime_that_was_not_entered_says_so():
+    with pytest.raises(AttributeError, match=r"no 'generate'.*`with open_runtime\(\) as runtime`"):
+        open_for_sync().generate("Hi")
