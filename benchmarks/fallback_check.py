@@ -4,7 +4,7 @@ python -m benchmarks.fallback_check [TYPE ...]
 
 Each must either give the logits of the library's plain forward pass, or be refused at start-up.
 The texts pass every window and RoPE threshold, and are batched, chunked and taken from the cache.
-The script ends with the lists that docs/transformers.md has.
+The script ends with the lists that docs/reference/transformers.md has.
 """
 
 import argparse

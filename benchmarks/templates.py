@@ -2,7 +2,7 @@
 
     python -m benchmarks.templates path/to/llama.cpp/models/templates
 
-It prints the table in ``docs/templates.md``. No model or tokenizer is needed.
+It prints the table in ``docs/reference/templates.md``. No model or tokenizer is needed.
 """
 
 import argparse

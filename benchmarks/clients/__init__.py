@@ -1,1 +1,1 @@
-"""Runs real agents and SDKs against the server, by the recipes in docs/clients.md."""
+"""Runs real agents and SDKs against the server, by the recipes in docs/guides/clients.md."""

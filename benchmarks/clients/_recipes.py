@@ -1,4 +1,4 @@
-"""Installs the clients, and runs the recipes of docs/clients.md just as they are written there."""
+"""Installs the clients, and runs the recipes of docs/guides/clients.md as they are written."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import attrs
 
-PAGE = Path(__file__).parents[2] / "docs/clients.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/clients.md"
 TEMPERATURE = "23.4"  # What each recipe's tool reports, and so what the answer must have.
 
 # For each client, its heading in the page and its package.

@@ -28,7 +28,7 @@ ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 
 @pytest.mark.parametrize("path", TABLES)
 def test_every_field_is_documented_and_every_option_exists(path):
-    table, page = TABLES[path], (Path(__file__).parents[3] / "docs/api.md").read_text()
+    table, page = TABLES[path], (Path(__file__).parents[3] / "docs/reference/api.md").read_text()
     documented = set(re.findall(r"`(\w+)`", page))
     assert {*table.options, *table.translated, *table.refused} - documented == set()
     assert set(table.options.values()) <= Options.__optional_keys__

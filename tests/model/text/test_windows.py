@@ -15,7 +15,7 @@ from triolet import RequestTooLargeError
 from triolet._protocol import UNLIMITED
 from triolet.model._text import _windows
 
-PROSE = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))[:40_000]
+PROSE = "".join(path.read_text() for path in sorted(ROOT.glob("docs/**/*.md")))[:40_000]
 CODE = "".join(path.read_text() for path in sorted(ROOT.glob("triolet/runtime/*/*.py")))[:40_000]
 RANDOM = random.Random(0)
 TEXTS = {

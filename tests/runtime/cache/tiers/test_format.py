@@ -31,7 +31,7 @@ STORED = {
 
 
 def documented(salt, tokens):
-    """The keys and values as docs/scaling.md defines them. The fake model's block is its tokens."""
+    """The keys and values as the docs define them. The fake model's block is its tokens."""
     digest = hashlib.sha256(salt.encode()).digest()
     for start in range(0, len(tokens), 16):
         block = struct.pack("<16i", *tokens[start : start + 16])

@@ -5,7 +5,7 @@
 
 import { hearOtherTabs, tellOtherTabs } from "./tabs.js";
 
-// Each store's indexes. docs/browser.md describes the records.
+// Each store's indexes. docs/guides/browser.md describes the records.
 const STORES = {
   chats: [],
   turns: ["chatId", "streamId", "pictureIds"],
