@@ -193,20 +193,25 @@ def markdown(results):
 
 
 def draw(results, file):
+    names = [name for name in results.by_name if name != FIRST_START]
+    panels = {each: {name: results.figure(name, each) for name in names} for each in SPEED_TARGETS}
+    draw_bars(panels, file)
+
+
+def draw_bars(panels, file, digits=0):
+    """Each panel has a title, and the tokens a second of the same servers."""
     from matplotlib.figure import Figure
 
-    names = [name for name in results.by_name if name != FIRST_START]
-    colors = [
-        "tab:blue" if results.by_name[name]["role"] == "triolet" else "0.65" for name in names
-    ]
+    names = list(next(iter(panels.values())))
+    colors = ["tab:blue" if name.startswith("Triolet") else "0.65" for name in names]
     figure = Figure(figsize=(10, 1.2 + 0.3 * len(names)), layout="constrained")
-    panels = figure.subplots(1, len(SPEED_TARGETS), sharey=True)
-    for axes, workload in zip(panels, SPEED_TARGETS, strict=True):
-        bars = axes.barh(names, [results.figure(name, workload) for name in names], color=colors)
-        axes.bar_label(bars, fmt="%.0f", padding=3)
-        axes.set(title=workload, xlabel="tokens/s", xticks=[], xmargin=0.25)
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, rates) in zip(all_axes, panels.items(), strict=True):
+        bars = axes.barh(names, list(rates.values()), color=colors)
+        axes.bar_label(bars, fmt=f"%.{digits}f", padding=3)
+        axes.set(title=title, xlabel="tokens/s", xticks=[], xmargin=0.25)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
+    all_axes[0].invert_yaxis()
     figure.savefig(file, dpi=110)
 
 

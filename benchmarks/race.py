@@ -19,7 +19,7 @@ import psutil
 import trio
 
 from benchmarks._harness import QUESTIONS, Verdicts, memory_of
-from benchmarks.compare import named_command, running, wait_for_first_token
+from benchmarks.compare import draw_bars, named_command, running, wait_for_first_token
 from triolet._cli._address import Address
 from triolet._cli._bench._client import Client
 from triolet._cli._bench._workloads import Target, throughput, words
@@ -61,6 +61,12 @@ async def prefix(client, turn):
 
 
 WORKLOADS = {each.__name__: each for each in (chat, read, eight, prefix)}
+TITLES = {
+    "chat": "One user",
+    "read": "Reading a prompt",
+    "eight": "Eight users",
+    "prefix": "Eight users with one system prompt",
+}
 
 
 @attrs.frozen
@@ -124,6 +130,15 @@ def report(runners, file, check):
     check(seconds <= 5, f"seconds from start to first token: {seconds:.1f} (at most 5)")
 
 
+def draw(runners, workloads, file):
+    plain = {name: runner for name, runner in runners.items() if not runner.is_drafting}
+    panels = {
+        TITLES[each]: {name: median(runner.rates[each]) for name, runner in plain.items()}
+        for each in workloads
+    }
+    draw_bars(panels, file, digits=1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, metavar="FILE")
@@ -134,6 +149,7 @@ def main():
         "--workloads", nargs="+", choices=WORKLOADS, default=["chat", "read", "eight"]
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, metavar="PNG")
     arguments = parser.parse_args()
     serve = f"{shlex.quote(sys.executable)} -m triolet serve {{model}} --port {{port}}"
     entrants = [(PLAIN, f"{serve} --no-speculate", False)]
@@ -153,6 +169,8 @@ def main():
             runners[name] = start(stack, command, is_drafting)
         race(runners, arguments.workloads, arguments.rounds)
         report(runners, arguments.file, check)
+        if arguments.chart:
+            draw(runners, arguments.workloads, arguments.chart)
 
 
 if __name__ == "__main__":
