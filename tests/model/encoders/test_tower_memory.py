@@ -60,7 +60,7 @@ def measure(folder):
         return status("VmHWM") - before, result
 
     def load(model_type, dtype):
-        compute = Compute(device="cpu", dtype=dtype, threads=1)
+        compute = Compute(device="cpu", dtype=dtype, threads=2)
         opened = open_tower(open_checkpoint(f"{folder}/{model_type}"), compute, 2048)
         return opened.load(Counting().pause)
 

@@ -23,7 +23,7 @@ from triolet.model._encoders.vision._loading import open_tower
 from triolet.model._sources._checkpoint import open_checkpoint
 
 FLOAT32 = Compute(device="cpu", dtype="float32", threads=1)
-DEFAULT = Compute(device="cpu", threads=1)
+DEFAULT = Compute(device="cpu", threads=3)
 
 
 def nothing():

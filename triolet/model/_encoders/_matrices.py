@@ -1,4 +1,4 @@
-"""The matrix products of encoders, in fixed pieces and in the layout that is fastest."""
+"""The matrix products of encoders, in the type and the layout that are fastest."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from triolet.model._encoders._pauses import pieces
+from triolet.model._encoders._crew import Crew
 
 # oneDNN compiles a kernel for each shape that it meets, and keeps it. So rows are padded.
 _ROW_MULTIPLE = 32
@@ -24,7 +24,7 @@ class Arithmetic:
 
     device: torch.device
     dtype: torch.dtype
-    num_threads: int
+    crew: Crew
     may_round: bool  # Whether other parts may be rounded to bfloat16, where that saves time.
 
     @property
@@ -33,12 +33,14 @@ class Arithmetic:
 
     @property
     def piece_rows(self) -> int:
-        """How many tokens go through a matrix between two pauses.
+        """How many tokens go through a matrix together.
 
         On a CPU, most results then stay within a core's cache. They also stay below the megabyte
         from which the allocator asks the system for fresh pages each time.
         """
-        return 128 if self.is_on_host else 2048
+        if not self.is_on_host:
+            return 2048
+        return 128 if self.crew.size <= 8 else 64  # A tile must have a piece for each thread.
 
     @property
     def packs(self) -> bool:
@@ -63,8 +65,8 @@ class Matrix(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self._arithmetic, self._is_packed = arithmetic, arithmetic.packs
-        self._outputs, self._activation = len(weight), ("none", "")
+        self._most_rows, self._is_packed = arithmetic.piece_rows, arithmetic.packs
+        self._activation = "none", ""
         self._bias = None if bias is None else bias.to(arithmetic.device, arithmetic.dtype)
         self._weight = weight.to(arithmetic.device, arithmetic.dtype)
         if self._is_packed:
@@ -85,30 +87,22 @@ class Matrix(nn.Module):
         return self._weight.shape, self._bias is None, self._activation
 
     def compile_kernels(self) -> None:
-        most = self._arithmetic.piece_rows if self._is_packed else 0
-        for count in range(most, 0, -_ROW_MULTIPLE):
-            self._multiply(torch.zeros(count, self._weight.shape[1], dtype=self._arithmetic.dtype))
+        for count in range(self._most_rows if self._is_packed else 0, 0, -_ROW_MULTIPLE):
+            self(torch.zeros(count, self._weight.shape[1]))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.flatten(0, -2)
-        ranges = pieces(len(rows), self._arithmetic.piece_rows)
-        parts = [self._multiply(rows[each].to(self._arithmetic.dtype)) for each in ranges]
-        result = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return result.view(*inputs.shape[:-1], self._outputs)
-
-    def _multiply(self, rows: Tensor) -> Tensor:
+        rows = inputs.flatten(0, -2).to(self._weight.dtype)
         if not self._is_packed:
-            return nn.functional.linear(rows, self._weight, self._bias)
-        count = len(rows)
-        if missing := -count % _ROW_MULTIPLE:
-            rows = nn.functional.pad(rows, (0, 0, 0, missing))
-        multiply, (kind, variant) = torch.ops.mkldnn._linear_pointwise, self._activation
-        product: Tensor = multiply(rows, self._weight, self._bias, kind, [], variant)
-        return product[:count]
+            product = nn.functional.linear(rows, self._weight, self._bias)
+        else:
+            multiply, (kind, variant) = torch.ops.mkldnn._linear_pointwise, self._activation
+            missing = -len(rows) % _ROW_MULTIPLE
+            padded = nn.functional.pad(rows, (0, 0, 0, missing)) if missing else rows
+            product = multiply(padded, self._weight, self._bias, kind, [], variant)[: len(rows)]
+        return product.view(*inputs.shape[:-1], -1)
 
 
-def compile_kernels(network: nn.Module) -> None:
+def compile_kernels(network: nn.Module, crew: Crew) -> None:
     """Have oneDNN make all the kernels that a network can need, so that it takes no more later."""
     kinds = {each.kind: each for each in network.modules() if isinstance(each, Matrix)}
-    for matrix in kinds.values():
-        matrix.compile_kernels()
+    crew.share(Matrix.compile_kernels, kinds.values())

@@ -26,8 +26,6 @@ def pause() -> None:
     _current.get()()
 
 
-def pieces(stop: int, size: int, start: int = 0) -> Iterator[slice]:
-    """Cut a range into pieces of *size*, and pause before each."""
-    for first in range(start, stop, size):
-        pause()
-        yield slice(first, min(first + size, stop))
+def cut(stop: int, size: int, start: int = 0) -> list[slice]:
+    """Cut a range into pieces of *size*. The last may be shorter."""
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]

@@ -21,7 +21,9 @@ from triolet._units import MIB
 from triolet.model._backends._choice import choose
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch._provider import CUDA_BYTES
+from triolet.model._encoders._crew import Crew
 from triolet.model._encoders._matrices import Arithmetic, compile_kernels, fastest_host_type
+from triolet.model._encoders._pauses import pausing_with
 from triolet.model._encoders.vision._files import DECODER_IDENTITY
 from triolet.model._encoders.vision._resizing import Size, resize
 from triolet.model._encoders.vision._vision import (
@@ -81,8 +83,9 @@ class TowerCheckpoint:
     def load(self, check_cancelled: Callable[[], None]) -> Vision:
         """Read the weights, and run a first pass. Call it on the model's thread."""
         arithmetic = self._arithmetic
-        torch.set_num_threads(arithmetic.num_threads)
+        torch.set_num_threads(arithmetic.crew.size)
         try:
+            arithmetic.crew.start()
             self._attach_weights(check_cancelled)
             identity = self._identify(check_cancelled)
             if not arithmetic.is_on_host:
@@ -99,12 +102,14 @@ class TowerCheckpoint:
 
     def close(self) -> None:
         self.tower.close()
+        self._arithmetic.crew.close()
 
     def _attach_weights(self, check_cancelled: Callable[[], None]) -> None:
         network = self._family.build()
         _weights.load_weights(network, self._source, self._arithmetic, check_cancelled)
         self._family.adapt(network, self._arithmetic)
-        compile_kernels(network)
+        with pausing_with(check_cancelled):
+            compile_kernels(network, self._arithmetic.crew)
         self.tower.attach(network)
 
     def _identify(self, check_cancelled: Callable[[], None]) -> bytes:
@@ -125,9 +130,10 @@ class TowerCheckpoint:
 def _choose_arithmetic(checkpoint: Checkpoint, asked: Compute) -> Arithmetic:
     compute = choose(asked, has_family=checkpoint.has_family)
     device = torch.device(compute.device)
+    crew = Crew(compute.num_threads if device.type == "cpu" else 1)
     if device.type == "cpu" and compute.dtype != "float32":
-        return Arithmetic(device, fastest_host_type(), compute.num_threads, may_round=True)
-    return Arithmetic(device, getattr(torch, compute.dtype), compute.num_threads, may_round=False)
+        return Arithmetic(device, fastest_host_type(), crew, may_round=True)
+    return Arithmetic(device, getattr(torch, compute.dtype), crew, may_round=False)
 
 
 def _open_family(checkpoint: Checkpoint, settings: Any, max_image_tokens: int) -> Family:

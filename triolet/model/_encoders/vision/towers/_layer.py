@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from triolet.model._encoders._matrices import Arithmetic
-from triolet.model._encoders._pauses import pieces
-from triolet.model._encoders.vision.towers._attention import Windows, open_attention
+from triolet.model._encoders._pauses import cut
+from triolet.model._encoders.vision.towers._attention import open_attention
+from triolet.model._encoders.vision.towers._family import TowerShape
+
+_PLAIN = torch.contiguous_format
 
 
 class Layer(nn.Module):
@@ -54,37 +57,45 @@ class Layer(nn.Module):
         hidden = hidden.contiguous()
         patches = hidden.view(-1, hidden.shape[-1])
         borders = [0, len(patches)] if cu_seqlens is None else cu_seqlens.tolist()
-        attended = self._attend(patches, list(itertools.pairwise(borders)), position_embeddings)
-        for piece in pieces(len(patches), self._arithmetic.piece_rows):
-            heads = attended[piece].to(
-                self._arithmetic.dtype, memory_format=torch.contiguous_format
-            )
-            patches[piece].add_(self._output(heads.flatten(1)))
-            patches[piece].add_(self._mlp(self._norms[1](patches[piece])))
+        windows, size = list(itertools.pairwise(borders)), patches.shape[1] // self._num_heads
+        attention = open_attention(windows, self._num_heads, size, self._arithmetic)
+        crew, pieces = self._arithmetic.crew, cut(len(patches), self._arithmetic.piece_rows)
+
+        def begin(piece: slice) -> None:
+            turns = None
+            if position_embeddings is not None:  # The library has each of their values twice.
+                turns = torch.cat([each[piece, : size // 2] for each in position_embeddings], 1)
+            attention.store(piece, self._project(patches[piece]), turns)
+
+        crew.share(begin, pieces)
+        attended = attention.attend()
+        crew.share(lambda piece: self._finish(patches[piece], attended[piece]), pieces)
         return hidden
 
-    def _attend(self, patches: Tensor, windows: Windows, rope: Sequence[Tensor] | None) -> Tensor:
-        head_size, turns = patches.shape[1] // self._num_heads, None
-        attention = open_attention(windows, self._num_heads, head_size, self._arithmetic)
-        room = patches.new_empty(self._arithmetic.piece_rows, 3 * patches.shape[1])
-        for piece in pieces(len(patches), len(room)):
-            normed = self._norms[0](patches[piece]).to(self._arithmetic.dtype)
-            qkv = room[: len(normed)]
-            for part, matrix in zip(qkv.chunk(len(self._inputs), 1), self._inputs, strict=True):
-                part.copy_(matrix(normed))
-            if rope is not None:  # The library has each cosine and each sine twice.
-                turns = torch.cat([each[piece, : head_size // 2] for each in rope], 1)
-            attention.store(piece, qkv, turns)
-        return attention.attend()
+    def _project(self, patches: Tensor) -> list[Tensor]:
+        normed = self._norms[0](patches).to(self._arithmetic.dtype)
+        results = (matrix(normed) for matrix in self._inputs)
+        parts = (part for each in results for part in each.split(patches.shape[1], 1))
+        return [part.to(torch.float32, memory_format=_PLAIN, copy=True) for part in parts]
+
+    def _finish(self, patches: Tensor, attended: Tensor) -> None:
+        heads = attended.to(self._arithmetic.dtype, memory_format=_PLAIN)
+        patches.add_(self._output(heads.flatten(1)))
+        patches.add_(self._mlp(self._norms[1](patches)))
 
 
 class InPieces(nn.Module):
-    """Runs a module that treats each few rows by themselves. The result is in float32."""
+    """Runs a module that makes one position's embedding of each few patches."""
 
-    def __init__(self, module: nn.Module, num_rows: int) -> None:
+    def __init__(self, module: nn.Module, shape: TowerShape, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self._module, self._num_rows = module, num_rows
+        self._module, self._shape, self._arithmetic = module, shape, arithmetic
 
-    def forward(self, rows: Tensor) -> Tensor:
-        ranges = pieces(len(rows), self._num_rows)
-        return torch.cat([self._module(rows[each]) for each in ranges]).float()
+    def forward(self, patches: Tensor) -> Tensor:
+        groups = patches.view(-1, self._shape.token_patches, patches.shape[1])
+        result = patches.new_empty(len(groups), self._shape.outputs)
+        self._arithmetic.crew.share(
+            lambda piece: result[piece].copy_(self._module(groups[piece].flatten(0, 1))),
+            cut(len(groups), self._arithmetic.piece_rows),
+        )
+        return result

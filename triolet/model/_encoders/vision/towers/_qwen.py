@@ -16,13 +16,12 @@ from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as prepro
 
 from triolet._protocol import ImageLayout, Tile
 from triolet.model._encoders._matrices import Arithmetic, Matrix
-from triolet.model._encoders._pauses import pieces
+from triolet.model._encoders._pauses import cut
 from triolet.model._encoders.vision._resizing import Size
 from triolet.model._encoders.vision.towers._family import TowerShape, View, check_room
 from triolet.model._encoders.vision.towers._layer import InPieces, Layer
 
 _MAX_RATIO = 200  # Of the sides of an image. The library refuses more.
-_PIECE_PLACES = 128
 _TOWER_CLASSES = {
     "qwen2_vl": "Qwen2VisionTransformerPretrainedModel",
     "qwen2_5_vl": "Qwen2_5_VisionTransformerPretrainedModel",
@@ -98,7 +97,7 @@ class Qwen:
         else:  # Qwen3.5 has other names, and a GELU in its layers too.
             for mlp in merger, *(block.mlp for block in tower.blocks):
                 mlp.act_fn = mlp.linear_fc1.absorb(mlp.act_fn)
-        tower.merger = InPieces(merger, arithmetic.piece_rows * self.shape.token_patches)
+        tower.merger = InPieces(merger, self.shape, arithmetic)
         for number, block in enumerate(tower.blocks):
             tower.blocks[number] = Layer(
                 norms=(block.norm1, block.norm2),
@@ -113,17 +112,26 @@ class Qwen:
         rows, columns = (length // self._patching[0] for length in pixels.shape[1:])
         tower, grid = network.visual, torch.tensor([[1, rows, columns]], device=arithmetic.device)
         hidden = torch.empty(rows * columns, self.shape.width, device=arithmetic.device)
-        side = self.shape.token_side
-        bands = hidden.chunk(pixels.shape[1] // side)  # Each has the patches of a row of positions.
-        for band, lines in zip(bands, pieces(pixels.shape[1], side), strict=True):
-            patches, _, _ = self.processor.patchify(pixels[:, lines], *self._patching)
-            band[:] = network.patch_matrix(torch.tensor(patches, device=arithmetic.device))
-        options = _add_places(tower, grid, hidden) if hasattr(tower, "pos_embed") else {}
+        side, band_patches = self.shape.token_side, columns * self._patching[1]
+
+        def embed_band(number: int) -> None:
+            """A band has the patches of one row of positions."""
+            lines = pixels[:, number * side : (number + 1) * side]
+            patches, _, _ = self.processor.patchify(lines, *self._patching)
+            for piece in cut(band_patches, arithmetic.piece_rows):
+                values = torch.tensor(patches[piece], device=arithmetic.device)
+                hidden[number * band_patches :][piece] = network.patch_matrix(values)
+
+        arithmetic.crew.share(embed_band, range(pixels.shape[1] // side))
+        has_places = hasattr(tower, "pos_embed")
+        options = _add_places(tower, grid, hidden, arithmetic) if has_places else {}
         embeddings: Tensor = tower(hidden, grid, **options).pooler_output
         return embeddings
 
 
-def _add_places(tower: Any, grid: Tensor, hidden: Tensor) -> dict[str, Tensor]:
+def _add_places(
+    tower: Any, grid: Tensor, hidden: Tensor, arithmetic: Arithmetic
+) -> dict[str, Tensor]:
     """Add Qwen3.5's learnt vector for each patch's place, which is a blend of four.
 
     The library would do that for all patches at once, in nine times their memory. So this returns
@@ -136,8 +144,11 @@ def _add_places(tower: Any, grid: Tensor, hidden: Tensor) -> dict[str, Tensor]:
         tower.interpolation_align_corners,
         tower.spatial_merge_size,
     )
-    for piece in pieces(len(hidden), _PIECE_PLACES):
-        hidden[piece] += (tower.pos_embed(indices[piece]) * weights[piece, :, None]).sum(1)
+
+    def add(piece: slice) -> None:
+        hidden[piece].add_((tower.pos_embed(indices[piece]) * weights[piece, :, None]).sum(1))
+
+    arithmetic.crew.share(add, cut(len(hidden), arithmetic.piece_rows))
     return {"interp_indices": indices[:1], "interp_weights": 0 * weights[:1]}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,15 +15,14 @@ from torch import Tensor, nn
 from triolet._protocol import Floats
 from triolet._units import MIB
 from triolet.model._encoders._matrices import Arithmetic
-from triolet.model._encoders._pauses import pausing_with, pieces
+from triolet.model._encoders._pauses import cut, pause, pausing_with
 from triolet.model._encoders.vision.towers._family import Family, Pixels
 
 _PIECE_LINES = 64
 # The most that is held at once, in float32. The tests hold these against what passes take.
 _COPIES = 6  # Of the patches' vectors: the input, the layers' own, queries, keys, values and RoPE.
-_PIECE_COPIES = 5  # Of the widest matrix's inputs or outputs, for one piece.
+_PIECE_COPIES = 5  # Of the widest matrix's outputs, for one piece.
 _ROUNDING_BYTES = 6 * MIB  # Attention's arrays are in huge pages.
-_THREAD_BYTES = MIB // 2
 
 
 class Tower:
@@ -34,7 +34,9 @@ class Tower:
         self._family, self._arithmetic = family, arithmetic
         self._levels = _normalize_levels(family.processor)
         self._network: nn.Module | None = None
-        self._widest = max(max(it.shape) for it in skeleton.parameters() if it.ndim == 2)
+        self._widest = max(
+            it.out_features for it in skeleton.modules() if isinstance(it, nn.Linear)
+        )
         self._held_room: Tensor | None = None
         self.max_tokens = family.shape.max_tile_tokens
 
@@ -52,9 +54,9 @@ class Tower:
         """On a GPU, main memory has only the pixels, a band of patches and the result."""
         shape, num_tokens = self._family.shape, min(num_tokens, self.max_tokens)
         token_values = 3 * shape.token_side**2 + 2 * shape.outputs
-        band_values = (
-            3 * min(num_tokens, shape.max_columns) * shape.token_patches * shape.patch_values
-        )
+        # Each thread may hold two copies of one band. Together, bands are at most the whole tile.
+        band_tokens = min(num_tokens, self._arithmetic.crew.size * shape.max_columns)
+        band_values = 2 * band_tokens * shape.token_patches * shape.patch_values
         on_host = 4 * (num_tokens * token_values + band_values) + MIB
         return on_host + self.network_bytes(num_tokens) * self._arithmetic.is_on_host
 
@@ -63,8 +65,15 @@ class Tower:
         shape = self._family.shape
         token_values = _COPIES * shape.token_patches * shape.width + 2 * shape.outputs
         piece_values = _PIECE_COPIES * self._arithmetic.piece_rows * self._widest
-        threads = _THREAD_BYTES * self._arithmetic.num_threads
-        return 4 * (num_tokens * token_values + piece_values) + _ROUNDING_BYTES + threads
+        return (
+            4 * (num_tokens * token_values + self._count_busy(num_tokens) * piece_values)
+            + _ROUNDING_BYTES
+        )
+
+    def _count_busy(self, num_tokens: int) -> int:
+        """Return how many threads can have a piece at once."""
+        num_patches = num_tokens * self._family.shape.token_patches
+        return min(self._arithmetic.crew.size, math.ceil(num_patches / self._arithmetic.piece_rows))
 
     def encode(self, items: Sequence[Pixels], pause: Callable[[], None]) -> list[Floats]:
         self._held_room = None
@@ -84,7 +93,8 @@ class Tower:
 
     def _normalize(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         result = np.empty((3, *pixels.shape[:2]), np.float32)
-        for lines in pieces(len(pixels), _PIECE_LINES):
+        for lines in cut(len(pixels), _PIECE_LINES):
+            pause()
             for colour, levels in enumerate(self._levels):
                 levels.take(pixels[lines, :, colour], out=result[colour, lines], mode="clip")
         return result
