@@ -34,7 +34,7 @@ def hybrid(num_blocks=64):
 
 
 def documented_snapshot(tokens):
-    """The keys and values of its pieces, as docs/guides/scaling.md defines them."""
+    """The keys and values of its pieces, as docs/reference/stored-format.md defines them."""
     digest = hashlib.sha256(b"").digest()
     for start in range(0, len(tokens), 16):
         digest = hashlib.sha256(digest + struct.pack("<16i", *tokens[start : start + 16])).digest()
