@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+from PIL import ExifTags, Image, ImageDraw, ImageFont
+
 from tests import ROOT
 from tests.checkpoints import REAL_MODEL
 from tests.servers import START_SECONDS
@@ -21,6 +23,14 @@ def run(name, *arguments):
 
 def test_stream_prints_the_reply_and_its_length():
     assert re.fullmatch(r".*Paris.*\n\[(stop|length) after \d+ tokens\]\n", run("stream.py"), re.S)
+
+
+def test_describe_image_reads_a_photo_that_was_taken_sideways(tmp_path):
+    picture = Image.new("RGB", (640, 400), "white")
+    ImageDraw.Draw(picture).text((100, 100), "4729", "black", ImageFont.load_default(170))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    picture.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "photo.jpg", exif=exif)
+    assert "4729" in run("describe_image.py", tmp_path / "photo.jpg", "What number is this?")
 
 
 def test_race_keeps_the_short_reply_and_frees_the_others():

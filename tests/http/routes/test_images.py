@@ -151,6 +151,24 @@ async def test_an_error_names_the_clients_own_field(seeing, path, place, field, 
     assert error.get("param", field) == field
 
 
+async def test_instructions_and_reasoning_take_no_image(seeing):
+    """A response repeats its instructions, and no memory is counted for an image in that."""
+    parts = [part_for(RESPONSES, photo())]
+    for field, body in [
+        ("instructions[0]", {"input": HI, "instructions": parts}),
+        ("input[1].content[0]", {"input": [*HI, {"type": "reasoning", "content": parts}]}),
+    ]:
+        assert (await ask(seeing, RESPONSES, body, status=400)).error["param"] == field
+
+
+async def test_a_tight_budget_lowers_the_limit_and_the_refusal_says_so(vision):
+    opener = functools.partial(open_seeing_runtime, vision)
+    async with open_fake_site(open_runtime=opener, buffer_bytes=20 * MIB) as site:
+        body = as_question(CHAT, [part_for(CHAT, photo(size=4 * MIB))])
+        message = (await ask(site, CHAT, body, status=413)).error["message"]
+    assert message.endswith("MiB; scale its images down, or raise --memory-budget")
+
+
 async def test_an_image_may_open_a_failed_tool_result(seeing, vision):
     body = as_result(MESSAGES, [part_for(MESSAGES, photo())])
     body["messages"][-1]["content"][0]["is_error"] = True

@@ -44,15 +44,12 @@ class History:
 
     def add_system(self, source: str, content: object) -> None:
         """Add a system prompt that the dialect keeps apart from the messages, if there is one."""
-        if any(texts := self.read(content, source, "system")):
+        if any(texts := _only_text(self.read(content, source, "system"))):
             self.add(source, {"role": "system", "content": texts})
 
     def add_thoughts(self, thoughts: Content) -> None:
         """Add to the reasoning of the last message."""
-        for each in thoughts:
-            if isinstance(each, Image):
-                raise InvalidRequestError(f"{each.field} is reasoning, so send text", each.field)
-            self._thoughts.setdefault(len(self.messages) - 1, []).append(each)
+        self._thoughts.setdefault(len(self.messages) - 1, []).extend(_only_text(thoughts))
 
     def read(self, content: object, name: str, role: object = None) -> Content:
         """Return the texts and images of a string or a list of parts. The runtime joins them."""
@@ -148,6 +145,14 @@ def tool_notice(tool: object, name: str, *, is_available: bool = True) -> str:
     """Tell the model of a tool that the client has just loaded or taken away."""
     state = "now" if is_available else "no longer"
     return f"[The tool {check_text(name, tool, 300)} is {state} available.]"
+
+
+def _only_text(content: Content) -> list[str]:
+    for part in content:
+        if isinstance(part, Image):
+            complaint = f"{part.field} is an image; send it in a message or a tool's result"
+            raise InvalidRequestError(complaint, part.field)
+    return [part for part in content if isinstance(part, str)]
 
 
 def _labels(part: Body, name: str, *keys: str) -> list[str]:

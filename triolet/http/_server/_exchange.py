@@ -210,6 +210,8 @@ class Exchange(TrioASGIHTTPConnection):
 
     async def _read_body(self, runtime: Runtime, copies: int) -> bytearray:
         too_large = f"the body is larger than the limit of {format_size(self._most_bytes)}"
+        if self._most_text < self._most_bytes < IMAGE_BODY_BYTES:
+            too_large += "; scale its images down, or raise --memory-budget"
         if self._content_length > self._most_bytes:
             raise Refusal(413, "body_too_large", too_large)
         # All at once, or many large bodies could each get a part and then all be refused.
