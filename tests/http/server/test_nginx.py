@@ -1,4 +1,4 @@
-"""The configuration in docs/operations.md, in a real nginx."""
+"""The configuration in docs/guides/deploying.md, in a real nginx."""
 
 import re
 import socket
@@ -10,7 +10,7 @@ import pytest
 from tests import ROOT
 from tests.http.clients import ENDLESS, HI, Site, encode, eventually
 
-DOCUMENT = ROOT / "docs/operations.md"
+DOCUMENT = ROOT / "docs/guides/deploying.md"
 AROUND = """
 daemon off;
 master_process off;
