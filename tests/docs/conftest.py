@@ -64,8 +64,7 @@ def small_models(monkeypatch, chat_model, seeing_model):
 
 @pytest.fixture
 def readers_folder(monkeypatch, tmp_path):
-    """Snippets run in a folder that has a photo, and with a key, which the server ignores."""
+    """Snippets run in a folder that has a photo."""
     Image.new("RGB", (320, 240), "red").save(tmp_path / "photo.jpg")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TRIOLET_API_KEY", "none")
     return tmp_path

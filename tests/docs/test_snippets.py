@@ -81,7 +81,7 @@ def unannounced_errors(code, folder):
     )
     result = subprocess.run(
         ["bash", "-e", "-o", "pipefail", "-c", code],
-        env=os.environ | {"CURL_HOME": str(folder)},
+        env=os.environ | {"CURL_HOME": str(folder), "TRIOLET_API_KEY": "none"},
         capture_output=True,
         text=True,
     )
