@@ -11,6 +11,11 @@ from tests.servers import eventually
 
 expect.set_options(timeout=30_000)
 
+CHROMIUM_OPTIONS = {
+    "permissions": ["clipboard-read", "clipboard-write"],
+    "reduced_motion": "reduce",  # Without a GPU, animations take time from the tests.
+}
+
 
 def find(program):
     path = shutil.which(program)
@@ -57,8 +62,7 @@ def page(browser):
             faults.append(message.text)
 
     is_chromium = browser.browser_type.name == "chromium"
-    permissions = ["clipboard-read", "clipboard-write"] if is_chromium else None
-    with browser.new_context(permissions=permissions) as context:
+    with browser.new_context(**CHROMIUM_OPTIONS if is_chromium else {}) as context:
         context.on("request", check_request)
         context.on("console", check_message)
         context.on("weberror", lambda error: faults.append(error.error))

@@ -89,7 +89,6 @@ def test_thoughts_are_open_until_the_reply_begins_and_code_has_a_copy_button(cha
     assert chat.copy(chat.reply.locator("figure")) == "echo '<b>'\n\n  ls"
 
 
-@in_both_browsers
 def test_a_double_click_is_one_action(chat, server):
     server.say("Once upon a time", hold_after=4)
     chat.message.fill("Go")

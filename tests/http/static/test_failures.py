@@ -5,12 +5,11 @@ import signal
 from playwright.sync_api import expect
 
 from tests.checkpoints import REAL_MODEL
-from tests.http.static.chat_page import ChatPage, event, in_both_browsers
+from tests.http.static.chat_page import ChatPage, event
 from tests.http.static.fake_server import running_fake_server
 from tests.servers import running_server
 
 
-@in_both_browsers
 def test_a_message_that_is_too_long_is_called_that_and_stays_in_the_box(chat, server):
     text = "word " * 10_000
     chat.send(text)

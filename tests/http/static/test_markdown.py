@@ -29,6 +29,7 @@ WHOLE = {
     "**`a`** **(b)** **$5**": (
         "<p><strong><code>a</code></strong> <strong>(b)</strong> <strong>$5</strong></p>"
     ),
+    " **a**/**b**": "<p><strong>a</strong>/<strong>b</strong></p>",
     "这是**重点**。": "<p>这是<strong>重点</strong>。</p>",
     "**a *b***": "<p><strong>a <em>b</em></strong></p>",
     "**Note:** a": "<p><strong>Note:</strong> a</p>",

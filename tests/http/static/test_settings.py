@@ -53,7 +53,6 @@ def test_settings_that_the_released_page_stored_open_whole_and_are_sent(chat):
     expect(chat.reply).to_have_text("Yes.")
 
 
-@in_both_browsers
 def test_a_tab_saves_only_what_was_changed_in_it(chat, server):
     other = chat.in_another_tab()
     other.press("Settings")

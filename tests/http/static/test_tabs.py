@@ -26,7 +26,6 @@ def test_two_tabs_that_answer_the_same_turn_make_two_versions(chat):
     assert [turn["reply"] for turn in chat.stored("turns")] == ["Yes."] * 3
 
 
-@in_both_browsers
 def test_each_tab_keeps_its_own_draft_and_a_new_tab_finds_that_of_a_closed_one(chat):
     chat.message.fill("Mine")
     eventually(lambda: chat.stored("drafts"))

@@ -159,7 +159,8 @@ export class Markdown {
     const previous = paragraph.lastChild;
     if (previous) this.#append(paragraph, element("br"));
     this.#leaf = { paragraph, line, previous };
-    return this.#addText(paragraph, this.#open.length ? line.trimStart() : line);
+    const isIndented = !this.#open.length && line.startsWith("  "); // Some models begin with one space.
+    return this.#addText(paragraph, isIndented ? line : line.trimStart());
   }
 
   #addCode(line) {

@@ -18,7 +18,7 @@ const TOKEN = new RegExp(
 );
 const UNSPACED = /[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}\p{scx=Thai}\uff00-\uffef]/u;
 const BEFORE_OPENER = /[\s"'*_~([¿¡—–\p{Pi}\p{Extended_Pictographic}\p{Cs}\ufe0f]/u;
-const AFTER_CLOSER = /[\s"'*_~)\].,:;!?…—–\-/\p{Pf}\p{Extended_Pictographic}\p{Cs}]/u;
+const AFTER_CLOSER = /[\s"'*_~)\].,:;!?…—–\-/<\p{Pf}\p{Extended_Pictographic}\p{Cs}]/u;
 const NEVER_FIRST = /[\s.,;/\\)\]=]/;
 const NEVER_LAST = /[\s/\\([]/;
 
@@ -69,10 +69,10 @@ function roles(run, before, after) {
   const isQuoted = before === after && `"'`.includes(before);
   if (isQuoted || run.length > 3 || run.startsWith("__")) return {}; // As in "*", or in __init__.
   const isUnspaced = run[0] !== "_" && UNSPACED.test(before + after); // Such scripts show no words.
-  const endsLabel = run === "**" && before === ":";
+  const isBold = run === "**"; // It is rare in code, so it may also follow a label or join two words.
   return {
-    opens: !NEVER_FIRST.test(after) && (isUnspaced || BEFORE_OPENER.test(before)),
-    closes: !NEVER_LAST.test(before) && (isUnspaced || endsLabel || AFTER_CLOSER.test(after)),
+    opens: !NEVER_FIRST.test(after) && (isUnspaced || BEFORE_OPENER.test(before) || (isBold && ":/-".includes(before))),
+    closes: !NEVER_LAST.test(before) && (isUnspaced || AFTER_CLOSER.test(after) || (isBold && before === ":")),
   };
 }
 
