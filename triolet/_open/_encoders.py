@@ -70,7 +70,7 @@ class EncoderPlan:
         for setting, harmless in (_HARMLESS | {f"{purpose}_model": (None,)}).items():
             if getattr(settings, setting) not in harmless:
                 raise StartupError(
-                    f"{name} is the {purpose} model, and runs on the CPU in float32; leave out "
+                    f"{name} is the {purpose} model, and runs on the CPU as it is; leave out "
                     f"{flag(setting)}, which needs a language model as MODEL"
                 )
         own = _open(name, purpose, settings, settings.revision)
@@ -109,8 +109,8 @@ class EncoderPlan:
             if each.purpose == self._own_purpose:
                 model = attrs.evolve(model, name=self._settings.served_model_name or model.name)
             models[str(each.purpose)] = model
-            message = "loaded the %s model %s: float32, cpu, texts of up to %d tokens"
-            logger.info(message, each.purpose, each.name, model.encoder.max_tokens)
+            message = "loaded the %s model %s: %s, texts of up to %d tokens"
+            logger.info(message, each.purpose, each.name, each.arithmetic, model.encoder.max_tokens)
         vision = None
         if self._tower is not None:
             loaded.callback(self._tower.close)
@@ -155,4 +155,4 @@ def _open(
 ) -> EncoderCheckpoint:
     from triolet.model._encoders._loading import open_encoder
 
-    return open_encoder(name, purpose, settings.max_context, revision)
+    return open_encoder(name, purpose, settings.max_context, revision, settings.dtype)

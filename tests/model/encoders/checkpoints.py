@@ -51,6 +51,8 @@ def save_network(folder, family, maker, max_tokens=MAX_TOKENS, **changes):
     ).save_pretrained(folder)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **CONFIGS[family] | changes)
+    if max_tokens > getattr(config, "max_position_embeddings", max_tokens):
+        config.max_position_embeddings = max_tokens + 2  # RoBERTa's positions start later.
     maker.from_config(config).save_pretrained(folder)
     return str(folder)
 

@@ -30,7 +30,7 @@ PROMPTS = {"query": "query: ", "document": "passage: "}
 
 
 def open_runtime(folder, **settings):
-    return triolet.open_runtime(folder, threads=1, **settings)
+    return triolet.open_runtime(folder, **{"threads": 1, "dtype": "float32"} | settings)
 
 
 def assert_close(vectors, expected):
@@ -62,6 +62,15 @@ async def test_vectors_are_the_librarys_and_passes_keep_to_their_memory(tmp_path
                 network.encode(items, lambda: pauses.append(None))  # noqa: B023
             assert meter.peak_bytes < network.pass_bytes(len(lengths) * lengths[0])
             assert len(pauses) >= 2 * 4  # Each of the two layers has at least four matrices.
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet"])
+async def test_the_fastest_type_keeps_the_direction_of_vectors(tmp_path, family):
+    """The longest text has more tokens than go through a matrix together."""
+    expected = save_embedder(tmp_path, family, max_tokens=600).encode(TEXTS)
+    async with open_runtime(tmp_path, dtype="auto") as runtime:
+        vectors = (await runtime.embed(TEXTS, truncate=True)).vectors
+    assert torch.cosine_similarity(torch.tensor(vectors), torch.tensor(expected)).min() > 0.999
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])

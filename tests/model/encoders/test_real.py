@@ -45,7 +45,7 @@ def test_vectors_are_those_of_sentence_transformers(server):
         )
     vectors = np.array([each.embedding for each in answer.data])
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-    assert (vectors * SentenceTransformer(EMBEDDER).encode(TEXTS)).sum(1).min() >= 0.99999
+    assert (vectors * SentenceTransformer(EMBEDDER).encode(TEXTS)).sum(1).min() >= 0.9999
 
 
 def test_the_ranking_is_that_of_sentence_transformers(server):

@@ -18,10 +18,14 @@ from triolet._errors import StartupError
 from triolet._protocol import TextEncoder
 from triolet._units import MIB
 from triolet.model._backends.transformers._weights import load_weights
+from triolet.model._encoders import _bert
+from triolet.model._encoders._crew import Crew
+from triolet.model._encoders._matrices import Arithmetic, compile_kernels, fastest_host_type
 from triolet.model._encoders._network import VALUE_BYTES, choose_attention
+from triolet.model._encoders._pauses import pausing_with
 from triolet.model._encoders._pipeline import Pipeline, read_pipeline
 from triolet.model._encoders._splitter import Splitter
-from triolet.model._encoders._text_network import TextNetwork
+from triolet.model._encoders._text_network import BATCH_TOKENS, TextNetwork
 from triolet.model._sources._files import ModelFiles, read_json
 from triolet.model._sources._library import (
     CANNOT_BE_BUILT,
@@ -55,15 +59,21 @@ class EncoderCheckpoint:
     name: str
     purpose: Purpose
     network: TextNetwork
-    weight_bytes: int
+    arithmetic: Arithmetic
     _splitter: Splitter
     _skeleton: Any
     _files: Sequence[Path]
     _options: Mapping[str, object]  # For the library, as it builds the network.
 
+    @property
+    def weight_bytes(self) -> int:
+        replaced = map(self._skeleton.get_submodule, _bert.find_matrices(self._skeleton))
+        saved = (VALUE_BYTES - self.arithmetic.dtype.itemsize) * sum(map(_count_values, replaced))
+        return VALUE_BYTES * _count_values(self._skeleton) - saved
+
     def estimate_bytes(self) -> int:
         """Return how far `load` will raise the process's resident memory, apart from passes."""
-        return self.weight_bytes + _WARM_UP_BYTES
+        return VALUE_BYTES * _count_values(self._skeleton) + _WARM_UP_BYTES
 
     def load(self, num_threads: int, check_cancelled: Callable[[], None]) -> TextEncoder:
         """Read the weights, and run a first pass. Closing `network` frees them again."""
@@ -79,6 +89,9 @@ class EncoderCheckpoint:
                 check_cancelled,
                 **self._options,
             )
+            _bert.replace_matrices(weights, self.arithmetic)
+            with pausing_with(check_cancelled):
+                compile_kernels(weights, self.arithmetic.crew)
             network.attach(weights)
             sample = self._splitter.sample
             batch = [sample] * max(1, network.batch_tokens // len(sample))
@@ -90,7 +103,11 @@ class EncoderCheckpoint:
 
 
 def open_encoder(
-    name: str, purpose: Purpose, max_context: int | None = None, revision: str | None = None
+    name: str,
+    purpose: Purpose,
+    max_context: int | None = None,
+    revision: str | None = None,
+    dtype: str = "auto",
 ) -> EncoderCheckpoint:
     """Open a folder or a model on the hub. Most refusals come before its weights are downloaded.
 
@@ -124,13 +141,26 @@ def open_encoder(
         name=name,
         purpose=purpose,
         network=network,
-        weight_bytes=VALUE_BYTES * sum(weight.numel() for weight in skeleton.parameters()),
+        arithmetic=_choose_arithmetic(skeleton, purpose, dtype),
         splitter=splitter,
         skeleton=skeleton,
         files=source.files,
         options={"attn_implementation": choose_attention(skeleton)}
         | _without_absent_pooler(skeleton, source),
     )
+
+
+def _choose_arithmetic(skeleton: Any, purpose: Purpose, asked: str) -> Arithmetic:
+    """bfloat16 hardly turns an embedding, but could swap documents whose scores are close."""
+    may_round = (
+        purpose == "embedding" and asked != "float32" and bool(_bert.find_matrices(skeleton))
+    )
+    dtype = fastest_host_type() if may_round else torch.float32
+    return Arithmetic(torch.device("cpu"), dtype, Crew(1), BATCH_TOKENS, may_round)
+
+
+def _count_values(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 @contextmanager

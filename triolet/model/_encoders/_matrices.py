@@ -6,10 +6,9 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from triolet.model._backends._pool import round_up
 from triolet.model._encoders._crew import Crew
 
-# oneDNN compiles a kernel for each shape that it meets, and keeps it. So rows are padded.
-_ROW_MULTIPLE = 32
 # What oneDNN calls some activations, by how they print.
 _FUSED = {
     "GELU(approximate='none')": ("gelu", "none"),
@@ -25,22 +24,12 @@ class Arithmetic:
     device: torch.device
     dtype: torch.dtype
     crew: Crew
+    piece_rows: int  # The most tokens that go through a matrix together.
     may_round: bool  # Whether other parts may be rounded to bfloat16, where that saves time.
 
     @property
     def is_on_host(self) -> bool:
         return self.device.type == "cpu"
-
-    @property
-    def piece_rows(self) -> int:
-        """How many tokens go through a matrix together.
-
-        On a CPU, most results then stay within a core's cache. They also stay below the megabyte
-        from which the allocator asks the system for fresh pages each time.
-        """
-        if not self.is_on_host:
-            return 2048
-        return 128 if self.crew.size <= 8 else 64  # A tile must have a piece for each thread.
 
     @property
     def packs(self) -> bool:
@@ -87,7 +76,7 @@ class Matrix(nn.Module):
         return self._weight.shape, self._bias is None, self._activation
 
     def compile_kernels(self) -> None:
-        for count in range(self._most_rows if self._is_packed else 0, 0, -_ROW_MULTIPLE):
+        for count in set(map(_pad, range(1, self._most_rows + 1))) if self._is_packed else ():
             self(torch.zeros(count, self._weight.shape[1]))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -96,10 +85,15 @@ class Matrix(nn.Module):
             product = nn.functional.linear(rows, self._weight, self._bias)
         else:
             multiply, (kind, variant) = torch.ops.mkldnn._linear_pointwise, self._activation
-            missing = -len(rows) % _ROW_MULTIPLE
+            missing = _pad(len(rows)) - len(rows)
             padded = nn.functional.pad(rows, (0, 0, 0, missing)) if missing else rows
             product = multiply(padded, self._weight, self._bias, kind, [], variant)[: len(rows)]
         return product.view(*inputs.shape[:-1], -1)
+
+
+def _pad(num_rows: int) -> int:
+    """oneDNN compiles a kernel for each shape that it meets, and keeps it. So it meets only few."""
+    return round_up(num_rows, 8 if num_rows <= 32 else 32)
 
 
 def compile_kernels(network: nn.Module, crew: Crew) -> None:

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 from torch import nn
 
-VALUE_BYTES = 4  # Encoders compute in float32.
+from triolet.model._encoders._pauses import pause
+
+VALUE_BYTES = 4  # All is in float32, but for some matrices.
 
 
-class PausingNetwork:
-    """Calls a network, which calls back before each of its modules that has a matrix."""
-
-    def __init__(self, network: nn.Module) -> None:
-        self._network = network
-        # The last is that of the running pass, which may have begun within another one's pause.
-        pauses: list[Callable[[], None]] = []
-        self._pauses = pauses
-        for module in network.modules():
-            if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
-                module.register_forward_pre_hook(lambda module, inputs: pauses[-1]())
-
-    def run(self, pause: Callable[[], None], **inputs: object) -> Any:
-        """No mode of PyTorch is set here, since the steps that *pause* runs would be in it too."""
-        self._pauses.append(pause)
-        try:
-            return self._network(**inputs)
-        finally:
-            self._pauses.pop()
+def add_pauses(network: nn.Module) -> None:
+    """Have a network pause before each of its modules that has a matrix."""
+    for module in network.modules():
+        if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda module, inputs: pause())
 
 
 @attrs.frozen

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from triolet._protocol import Floats, TextItem
 from triolet.model._encoders._heads import POOLINGS, Normalize
-from triolet.model._encoders._network import PassMemory, PausingNetwork
+from triolet.model._encoders._network import PassMemory, add_pauses
+from triolet.model._encoders._pauses import pausing_with
 from triolet.model._encoders._pipeline import Pipeline
 
 BATCH_TOKENS = 512  # A CPU gains next to nothing from more.
@@ -25,7 +26,7 @@ class TextNetwork:
         """*skeleton* is the library's network, with weights that have only shapes."""
         self._pipeline = pipeline
         self._memory = PassMemory.of(skeleton, skeleton.config)
-        self._network: PausingNetwork | None = None
+        self._network: Any = None
         padding = getattr(skeleton.config, "pad_token_id", None)
         self._padding: int = padding or 0
         self._normalizes = any(isinstance(layer, Normalize) for layer in pipeline.layers[-1:])
@@ -34,7 +35,8 @@ class TextNetwork:
         self.batch_tokens = BATCH_TOKENS if pipeline.poolings or padding is not None else 0
 
     def attach(self, network: Any) -> None:
-        self._network = PausingNetwork(network)
+        add_pauses(network)
+        self._network = network
 
     def close(self) -> None:
         self._network = None
@@ -44,7 +46,8 @@ class TextNetwork:
 
     def encode(self, items: Sequence[TextItem], pause: Callable[[], None]) -> list[Floats]:
         assert self._network is not None
-        output = self._network.run(pause, **self._pad(items))
+        with pausing_with(pause):
+            output = self._network(**self._pad(items))
         if self._pipeline.poolings:
             results = torch.stack(list(map(self._pool, items, output.last_hidden_state)))
         else:

@@ -59,6 +59,7 @@ class TowerCheckpoint:
         self, checkpoint: Checkpoint, settings: Any, asked: Compute, max_image_tokens: int
     ) -> None:
         self._source, self._settings = checkpoint.source, settings
+        self._num_threads = asked.num_threads
         self._arithmetic = arithmetic = _choose_arithmetic(checkpoint, asked)
         with _blaming(f"{CANNOT_BE_BUILT} and preprocessor_config.json"):
             self._family = family = _open_family(checkpoint, settings, max_image_tokens)
@@ -83,7 +84,7 @@ class TowerCheckpoint:
     def load(self, check_cancelled: Callable[[], None]) -> Vision:
         """Read the weights, and run a first pass. Call it on the model's thread."""
         arithmetic = self._arithmetic
-        torch.set_num_threads(arithmetic.crew.size)
+        torch.set_num_threads(self._num_threads)
         try:
             arithmetic.crew.start()
             self._attach_weights(check_cancelled)
@@ -130,10 +131,13 @@ class TowerCheckpoint:
 def _choose_arithmetic(checkpoint: Checkpoint, asked: Compute) -> Arithmetic:
     compute = choose(asked, has_family=checkpoint.has_family)
     device = torch.device(compute.device)
-    crew = Crew(compute.num_threads if device.type == "cpu" else 1)
-    if device.type == "cpu" and compute.dtype != "float32":
-        return Arithmetic(device, fastest_host_type(), crew, may_round=True)
-    return Arithmetic(device, getattr(torch, compute.dtype), crew, may_round=False)
+    if device.type != "cpu":
+        return Arithmetic(device, getattr(torch, compute.dtype), Crew(1), 2048, may_round=False)
+    # The results of so few rows stay within a core's cache, and below the megabyte from which the
+    # allocator asks the system for fresh pages. A tile must also have a piece for each thread.
+    rows, may_round = 128 if compute.num_threads <= 8 else 64, compute.dtype != "float32"
+    dtype = fastest_host_type() if may_round else torch.float32
+    return Arithmetic(device, dtype, Crew(compute.num_threads), rows, may_round)
 
 
 def _open_family(checkpoint: Checkpoint, settings: Any, max_image_tokens: int) -> Family:
