@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterable
 
 import quart
 
 from triolet._request_log import Fields, RequestLine, log_fields
-from triolet.http._problems import Problem
+from triolet.http._problems import Problem, logger
 
 MAX_SEGMENTS = 6
+MAX_TYPES = 8
 
 # It is too short for the key of a stream or the id of a stored response, which are secrets.
 _WORD = re.compile(r"[\w.-]{0,20}", re.ASCII)
@@ -38,6 +40,13 @@ def log_refused_connection(problem: Problem) -> None:
     """Log an error for a connection that has no usable request."""
     fields: Fields = {"id": None, "reason": problem.code, "method": None, "route": None}
     log_fields("refused", {**fields, "status": problem.status, "field": None})
+
+
+def log_left_out(request_id: str, types: Iterable[str]) -> None:
+    """A client can write anything as a type, so one that is no name is not logged."""
+    names = sorted({repr(each) if _FIELD.fullmatch(each) else "*" for each in types})
+    message = "request id=%s has tools or content that the model is not shown, of type %s"
+    logger.warning(message, request_id, ", ".join(names[:MAX_TYPES]))
 
 
 def locate(request: quart.Request) -> Fields:

@@ -118,7 +118,7 @@ async def test_a_tool_choice_names_tools_as_the_client_knows_them(site, allowed,
     [
         (RESPONSES, {"input": HI, "tools": [{"type": "web_search"}]}, "web_search"),
         (RESPONSES, {"input": [{"type": "web_search_call"}, *HI]}, "web_search_call"),
-        (MESSAGES, {"messages": HI, "tools": [{"type": "web_search_1\nx"}]}, r"web_search_1\nx"),
+        (MESSAGES, {"messages": HI, "tools": [{"type": "web_search_1"}]}, r"web_search_1"),
     ],
 )
 async def test_a_hosted_tool_is_left_out_and_logged(site, caplog, path, body, kind):

@@ -68,6 +68,12 @@ async def test_any_other_refusal_has_a_line_of_its_own(site, caplog, method, pat
     assert site.requests.rejected == 0
 
 
+async def test_the_type_of_a_tool_that_is_left_out_is_logged_only_if_it_is_a_name(site, caplog):
+    tools = [{"type": SECRET}, {"type": "code_execution_20250825"}]
+    await site.ask("POST", "/v1/messages", {"messages": HI, "max_tokens": 1, "tools": tools})
+    assert caplog.messages[0].endswith("of type 'code_execution_20250825', *")
+
+
 async def test_a_deadline_has_its_status_unless_the_stream_had_begun(site, caplog):
     for stream in False, True:
         body = {"messages": HI, "max_tokens": 9999, "timeout": 0.2, "stream": stream}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import select
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -41,7 +40,8 @@ def open_editor(commands: Iterable[str], *, keeps_history: bool) -> PromptSessio
         complete_while_typing=False,
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),  # Replies may be going to a file.
+        # If replies go to a file, the line is drawn on standard error.
+        output=None if sys.stdout.isatty() else create_output(always_prefer_tty=True),
     )
 
 
@@ -51,11 +51,11 @@ def _send_or_break_line(event: KeyPressEvent) -> None:
     Most terminals mark a paste, and then its line breaks never come here. But some don't, and none
     does while a reply is being printed.
     """
+    event.key_processor.feed_multiple(event.app.input.read_keys())  # A long paste comes in parts.
     waiting = event.key_processor.input_queue
     if event.data == "\r" and waiting and waiting[0].key == Keys.ControlJ:
         waiting.popleft()
-    unread, _, _ = select.select([sys.stdin], [], [], 0)
-    has_more = unread or any(_is_text(each.key) for each in waiting)
+    has_more = any(_is_text(each.key) for each in waiting)
     if has_more and not event.current_buffer.text.startswith("/"):
         event.current_buffer.insert_text("\n")
     else:
@@ -73,7 +73,7 @@ def _open_history() -> History:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     except OSError as error:
-        note(f"History is kept for this session only, since {path} gives: {error.strerror}.")
+        note(f"Can't write {path} ({error.strerror}), so history lasts for this session only.")
         return InMemoryHistory()
     return _ForgivingHistory(path)
 

@@ -37,7 +37,7 @@ def talk(session: Session, *, keeps_history: bool) -> None:
         while True:
             note("")
             with suppress(KeyboardInterrupt):
-                _handle(session, editor.prompt())
+                _handle(session, editor.prompt(handle_sigint=False))
 
 
 def _handle(session: Session, typed: str) -> None:

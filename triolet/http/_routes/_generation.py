@@ -12,18 +12,16 @@ from quart_trio import QuartTrio
 from quart_trio.wrappers import TrioResponse
 
 from triolet import Runtime, StalledError, Stream
-from triolet._checks import describe
-from triolet.http import _json
+from triolet.http import _json, _log
 from triolet.http._dialects import anthropic, openai
 from triolet.http._dialects.dialect import TranslatedRequest, Writer
 from triolet.http._dialects.fields import Body
-from triolet.http._problems import Problem, logger
+from triolet.http._problems import Problem
 from triolet.http._server._exchange import Deferred, Exchange, current_exchange
 
 _View = Callable[[], Coroutine[Any, Any, TrioResponse]]
 
 HEARTBEAT_SECONDS = 5  # Keeps proxies patient, and finds out about a peer that has vanished.
-MAX_LOGGED_TYPES = 8
 
 
 class _Reader(Protocol):
@@ -94,9 +92,7 @@ async def answer(
 ) -> None:
     """The end of a reply goes out last, once the request holds nothing and *on_whole* has run."""
     if request.left_out:
-        types = ", ".join(map(describe, sorted(set(request.left_out))[:MAX_LOGGED_TYPES]))
-        message = "request id=%s has tools or content that the model is not shown, of type %s"
-        logger.warning(message, exchange.request_id, types)
+        _log.log_left_out(exchange.request_id, request.left_out)
     try:
         with request.in_clients_terms():
             async with runtime.stream(
