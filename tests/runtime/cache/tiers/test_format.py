@@ -13,12 +13,17 @@ import pytest
 import xxhash
 
 from tests.checkpoints import REAL_MODEL
+from tests.fake_vision import FakeVision, open_seeing_runtime
+from tests.fakes import FakeWorker
 from tests.runtime.cache.tiers.parts import IDENTITY, open_tiered, stored_files
+from tests.runtime.images.test_forms import user
+from triolet._settings import RuntimeSettings
 from triolet.model import _identity
 from triolet.model._backends.cpu import _layout, _provider
 from triolet.model._load import Compute, load_model
 from triolet.model._native import _jit
 from triolet.model._sources._checkpoint import open_checkpoint
+from triolet.runtime._cache.tiers._tiers import open_storage
 
 STORED = {
     "0001020304050607-d6fa2edb05727e93c72cc530482fd6520ed6289005577275693b83bfcd7a375b": (
@@ -30,12 +35,12 @@ STORED = {
 }
 
 
-def documented(salt, tokens):
+def documented(salt, tokens, marks=None):
     """The keys and values as the docs define them. The fake model's block is its tokens."""
     digest = hashlib.sha256(salt.encode()).digest()
     for start in range(0, len(tokens), 16):
         block = struct.pack("<16i", *tokens[start : start + 16])
-        digest = hashlib.sha256(digest + block).digest()
+        digest = hashlib.sha256(digest + block + (marks or {}).get(start // 16, b"")).digest()
         key = f"{IDENTITY[:8].hex()}-{hashlib.sha256(b'TKV1' + IDENTITY + digest).hexdigest()}"
         yield key, b"TKV1" + xxhash.xxh3_128_digest(key.encode() + block) + block
 
@@ -54,6 +59,23 @@ async def test_both_tiers_hold_exactly_the_promised_bytes(tmp_path, valkey):
     assert {key.decode(): valkey.client.get(key) for key in valkey.client.scan_iter()} == {
         f"triolet-kv-1:{key}": value for key, value in promised.items()
     }
+
+
+async def test_an_image_marks_the_block_in_which_it_starts(tmp_path):
+    vision, worker = FakeVision(identity=b"tower"), FakeWorker(seconds_per_layer=0)
+    image = b"2 tiles"
+    messages = user("Look at this one:", image)
+    settings = RuntimeSettings(cache_dir=tmp_path)
+    with open_storage(settings, IDENTITY, worker.model.block_bytes) as storage:
+        async with open_seeing_runtime(vision, worker, storage=storage) as runtime:
+            tokens = await runtime.tokenize(messages)
+            await runtime.generate(messages, max_tokens=1)
+
+    tiles = b"[(1, 4, 5), (22, 4, 5)]"
+    image_key = hashlib.sha256(b"tower" + hashlib.sha256(image).digest() + tiles).digest()
+    index, place = divmod(len("<user>Look at this one:|"), 16)
+    promised = dict(documented("", tokens[:64], {index: bytes([place]) + image_key}))
+    assert {path.name for path in stored_files(tmp_path)} == promised.keys()
 
 
 CPU = Compute(device="cpu", dtype="bfloat16", backend="cpu", threads=1)
