@@ -24,6 +24,7 @@ from tests import ROOT
 from tests.docs.pages import PAGES
 
 ADDRESS = "http://127.0.0.1:8000"
+FAILED_STREAM = re.compile(r'^(event: error|event: failed|data: \{"error")', re.MULTILINE)
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 
 # The only snippets that are not run, by page and heading. These SDKs are large and are not among
@@ -87,12 +88,11 @@ def unannounced_errors(code, folder):
     )
     print(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert "event: error" not in result.stdout
+    assert not FAILED_STREAM.search(result.stdout)
     statuses = re.findall(r"^status (\d+)$", result.stderr, re.MULTILINE)
     assert statuses, "curl's statuses are not on standard error"
-    return {each for each in statuses if int(each) >= 400} ^ set(
-        re.findall(r"# Answers ([45]\d\d)", code)
-    )
+    announced = set(re.findall(r"# Answers ([45]\d\d)", code))
+    return {each for each in statuses if int(each) >= 400} ^ announced
 
 
 CURLS = [each for page in PAGES for each in page.snippets("sh") if "curl " in each.code]
