@@ -11,6 +11,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -97,6 +98,24 @@ def test_an_image_of_many_pieces_has_the_embeddings_of_the_library(copied, model
     np.testing.assert_allclose(embed(load(folder), image), expected, atol=1e-4)
     error = embed(load(folder, DEFAULT), image) - expected
     assert np.linalg.norm(error) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_image_size": {"longest_edge": 38}},  # As in the 2B models, patches don't fill it.
+        {"size": {"longest_edge": 77}},
+        {"do_image_splitting": False},
+        {"do_normalize": False, "resample": 2},
+    ],
+)
+def test_other_settings_of_the_preprocessor_are_followed(copied, changes):
+    update_json((folder := copied("idefics3")) / "preprocessor_config.json", **changes)
+    vision, reference = load(folder), Reference(folder)
+    for image in noise(200, 90), noise(31, 33):
+        expected = reference.prompt([user(image)]).embeddings().reshape(-1, 48)
+        np.testing.assert_allclose(embed(vision, image), expected, atol=1e-4)
+        assert sum(it.values.nbytes for it in cut(vision, image)) < vision.image_bytes
 
 
 @pytest.mark.parametrize(("model_type", "max_ratio"), [("idefics3", 1000), ("qwen2_vl", 200)])
@@ -200,6 +219,15 @@ def test_a_pass_within_a_pause_or_a_pass_that_was_left_changes_no_bit(saved, mod
     with pytest.raises(KeyboardInterrupt):
         vision.tower.encode([first], leave)
     assert vision.tower.encode([first], nothing) == alone
+
+
+def test_a_cpu_without_bfloat16_or_onednn_gets_the_same_embeddings(saved, monkeypatch):
+    reference, image = saved("qwen3_5"), noise(100, 70)
+    expected = reference.prompt([user(image)]).embeddings()
+    for features in {"avx2": True}, {}:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
+        error = embed(load(reference.folder, DEFAULT), image) - expected
+        assert np.linalg.norm(error) < 0.01 * np.linalg.norm(expected)
 
 
 def test_the_identity_covers_preprocessing_and_arithmetic(saved, copied):

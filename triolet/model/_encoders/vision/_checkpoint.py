@@ -123,9 +123,8 @@ class TowerCheckpoint:
             sample = Pixels(np.asarray(image), shape.sample_side**2)
             (embeddings,) = self.tower.encode([sample], check_cancelled)
         facts = [_REVISION, DECODER_IDENTITY, self._settings, str(self._arithmetic.dtype)]
-        return hashlib.sha256(
-            json.dumps(facts, sort_keys=True).encode() + bytes(embeddings)
-        ).digest()
+        written = json.dumps(facts, sort_keys=True).encode()
+        return hashlib.sha256(written + embeddings.tobytes()).digest()
 
 
 def _choose_arithmetic(checkpoint: Checkpoint, asked: Compute) -> Arithmetic:

@@ -55,7 +55,7 @@ class LoadedVision:
             method = self._family.processor.resample
             image = _resizing.resize(image, view.size, method, allowance.pause)
             if view.tile:
-                num_tokens = view.tile.area // self._family.shape.token_side**2
+                num_tokens = math.prod(side // self._family.shape.token_side for side in view.tile)
                 items += (
                     Pixels(it, num_tokens) for it in _tiles(image, view.tile, allowance.pause)
                 )
@@ -90,7 +90,7 @@ def count_chore_bytes(shape: TowerShape) -> int:
 
 
 def _count_item_bytes(shape: TowerShape) -> int:
-    return 3 * shape.max_image_tokens * shape.token_side**2
+    return 3 * shape.max_image_tokens * shape.token_pixels
 
 
 def _count_cutting_bytes(source: Size, views: list[View]) -> int:

@@ -39,6 +39,7 @@ class TowerShape:
     """The sizes that decide how much memory a tower and its images take."""
 
     token_side: int  # A position stands for a square with so many pixels along each side.
+    token_pixels: int  # Those of that square, and a share of any that the tower ignores.
     token_patches: int
     patch_values: int  # How many numbers the first matrix takes for each patch.
     width: int  # Of a patch's vector in the layers.

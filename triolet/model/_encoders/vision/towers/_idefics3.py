@@ -37,8 +37,9 @@ class Idefics3:
         self._side: int = self.processor.max_image_size["longest_edge"]
         self._longest: int = min(self.processor.size.longest_edge, preprocessing.MAX_IMAGE_SIZE)
         token_side = vision.patch_size * config.scale_factor
+        # The tower ignores the pixels that make no whole patch, as it does in the 2B models.
         self._tokens_across, rest = divmod(self._side, token_side)
-        if rest:
+        if rest >= vision.patch_size or not self._tokens_across:
             raise ValueError(f"a tile of {self._side} pixels is no multiple of {token_side}")
         tile_tokens = self._tokens_across**2
         check_room(max_image_tokens, tile_tokens)
@@ -46,6 +47,7 @@ class Idefics3:
         self._max_tiles = min(max_image_tokens // tile_tokens, _count_tiles(across, across))
         self.shape = TowerShape(
             token_side=token_side,
+            token_pixels=math.ceil(self._side**2 / tile_tokens),
             token_patches=config.scale_factor**2,
             patch_values=3 * vision.patch_size**2,
             width=vision.hidden_size,

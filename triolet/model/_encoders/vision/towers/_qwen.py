@@ -50,11 +50,12 @@ class Qwen:
         )
         self.shape = TowerShape(
             token_side=side,
+            token_pixels=side**2,
             token_patches=vision.spatial_merge_size**2,
             patch_values=3 * vision.temporal_patch_size * vision.patch_size**2,
             width=getattr(vision, "embed_dim", vision.hidden_size),
             outputs=getattr(vision, "out_hidden_size", vision.hidden_size),
-            max_columns=math.isqrt(_MAX_RATIO * max_tokens) + 1,
+            max_columns=math.isqrt(2 * _MAX_RATIO * max_tokens),  # Rows may be rounded down.
             max_tile_tokens=max_tokens,
             max_image_tokens=max_tokens,
             max_view_pixels=max_tokens * side**2,

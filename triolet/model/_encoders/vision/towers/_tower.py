@@ -34,9 +34,8 @@ class Tower:
         self._family, self._arithmetic = family, arithmetic
         self._levels = _normalize_levels(family.processor)
         self._network: nn.Module | None = None
-        self._widest = max(
-            it.out_features for it in skeleton.modules() if isinstance(it, nn.Linear)
-        )
+        matrices = (each for each in skeleton.modules() if isinstance(each, nn.Linear))
+        self._widest = max(each.out_features for each in matrices)
         self._held_room: Tensor | None = None
         self.max_tokens = family.shape.max_tile_tokens
 
@@ -53,7 +52,7 @@ class Tower:
     def pass_bytes(self, num_tokens: int) -> int:
         """On a GPU, main memory has only the pixels, a band of patches and the result."""
         shape, num_tokens = self._family.shape, min(num_tokens, self.max_tokens)
-        token_values = 3 * shape.token_side**2 + 2 * shape.outputs
+        token_values = 3 * shape.token_pixels + 2 * shape.outputs
         # Each thread may hold two copies of one band. Together, bands are at most the whole tile.
         band_tokens = min(num_tokens, self._arithmetic.crew.size * shape.max_columns)
         band_values = 2 * band_tokens * shape.token_patches * shape.patch_values
@@ -65,15 +64,9 @@ class Tower:
         shape = self._family.shape
         token_values = _COPIES * shape.token_patches * shape.width + 2 * shape.outputs
         piece_values = _PIECE_COPIES * self._arithmetic.piece_rows * self._widest
-        return (
-            4 * (num_tokens * token_values + self._count_busy(num_tokens) * piece_values)
-            + _ROUNDING_BYTES
-        )
-
-    def _count_busy(self, num_tokens: int) -> int:
-        """Return how many threads can have a piece at once."""
-        num_patches = num_tokens * self._family.shape.token_patches
-        return min(self._arithmetic.crew.size, math.ceil(num_patches / self._arithmetic.piece_rows))
+        num_pieces = math.ceil(num_tokens * shape.token_patches / self._arithmetic.piece_rows)
+        num_busy = min(self._arithmetic.crew.size, num_pieces)
+        return 4 * (num_tokens * token_values + num_busy * piece_values) + _ROUNDING_BYTES
 
     def encode(self, items: Sequence[Pixels], pause: Callable[[], None]) -> list[Floats]:
         self._held_room = None
