@@ -40,7 +40,7 @@ from triolet._protocol import BLOCK_TOKENS, Sampling, Span, Step, Tile
 from triolet._units import MIB
 from triolet.model._backends._backend import MAX_STEP_DRAWS
 from triolet.model._backends.torch._provider import TorchProvider
-from triolet.model._backends.torch._recurrence import count_state_values
+from triolet.model._backends.torch._sizes import count_state_values
 from triolet.model._backends.triton._trial import make_images, relative_error
 from triolet.model._sources._checkpoint import open_checkpoint
 from triolet.model._spec._layers import Attention, DeltaNet, Experts

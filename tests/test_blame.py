@@ -75,9 +75,9 @@ def test_a_misspelt_variable_gets_the_nearest_name_and_never_its_value(monkeypat
 
 
 async def test_the_one_budget_that_is_advised_holds_a_chat(tmp_path):
-    """This model's least pool, of 16 blocks, is large beside its weights."""
-    shape = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
-    model = make_tiny_checkpoint(tmp_path / "model", num_hidden_layers=16, **shape)
+    """This model's blocks, and the tensors of one of its steps, are large beside its weights."""
+    shape = {"num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128}
+    model = make_tiny_checkpoint(tmp_path / "model", num_hidden_layers=4, **shape)
     settings = {"backend": "torch", "dtype": "float32", "cache_dir": tmp_path / "cache"}
     with pytest.raises(triolet.StartupError) as caught:
         async with triolet.open_runtime(model, memory_budget="1MiB", **settings):

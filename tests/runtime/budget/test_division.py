@@ -35,7 +35,7 @@ def divide_for_a_hybrid(budget, device_blocks=None):
 
 
 def test_the_pool_must_hold_a_state_and_some_tokens():
-    with pytest.raises(StartupError, match="use --memory-budget 320MiB,"):
+    with pytest.raises(StartupError, match="use --memory-budget 384MiB,"):
         divide_for_a_hybrid(180 * MIB)
     with pytest.raises(StartupError, match=r"recurrent state need 116 MiB.*--gpu-memory-budget"):
         divide_for_a_hybrid(999 * MIB, device_blocks=115)

@@ -45,7 +45,7 @@ def least_budget(model_bytes: int, max_context: int, image_chore_bytes: int = 0)
 
 def enough_budget(needed: int, pool_bytes: int = 0) -> int:
     """A round budget that has room for such a pool, even if the next start takes a little more."""
-    margin = 32 * MIB + needed // 100
+    margin = 96 * MIB + needed // 50  # An estimate misses what warming up leaves in the heap.
     size = needed + pool_bytes * 3 // 2 + margin  # The buffers take a third of what is spare.
     return -(-size // (64 * MIB)) * 64 * MIB
 

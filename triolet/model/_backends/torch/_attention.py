@@ -10,7 +10,8 @@ from torch import Tensor
 
 from triolet._protocol import BLOCK_TOKENS, Span
 from triolet.model._backends._media import axis_shifts, embedded_rows
-from triolet.model._backends.torch._softmax import PAGE_TOKENS, RunningSoftmax, quarantine
+from triolet.model._backends.torch._sizes import PAGE_TOKENS
+from triolet.model._backends.torch._softmax import RunningSoftmax, quarantine
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import Attention, Rope

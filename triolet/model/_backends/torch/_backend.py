@@ -11,19 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triolet._protocol import MAX_DRAFT_ROWS, Span, Step
-from triolet.model._backends._backend import MAX_STEP_DRAWS, MAX_STEP_TOKENS
+from triolet._protocol import Span, Step
 from triolet.model._backends._padding import Padding
 from triolet.model._backends._pool import round_up
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch import _attention, _feed_forwards
 from triolet.model._backends.torch._base import DeviceBackend
-from triolet.model._backends.torch._recurrence import (
-    Recurrence,
-    count_state_values,
-    find_state_ends,
-)
-from triolet.model._backends.torch._softmax import PAGE_TOKENS
+from triolet.model._backends.torch._recurrence import Recurrence, find_state_ends
+from triolet.model._backends.torch._sizes import temporary_bytes
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._sources._checkpoint import Checkpoint
 from triolet.model._spec._layers import (
@@ -77,18 +72,7 @@ class TorchBackend(DeviceBackend):
         self.padding = Padding(self.block_bytes, block_bytes, state_ends)
 
     def _temporary_bytes(self) -> int:
-        """Return a bound on the tensors that are alive at once in a step, were all float32."""
-        model = self.architecture
-        row = 6 * model.hidden_size + max(
-            sum(map(_temporary_values, layer.sublayers)) for layer in model.layers
-        )
-        if model.layer_embeddings:
-            row += 4 * model.layer_embeddings.projection.outputs
-        nets = model.sublayers_of(DeltaNet)
-        drafts = MAX_DRAFT_ROWS * sum(net.projection.outputs for net in nets)
-        state = 3 * max(map(count_state_values, nets), default=0)
-        logits = MAX_STEP_DRAWS * model.vocab_size * (2 if model.logit_cap else 1)
-        return 4 * (MAX_STEP_TOKENS * row + drafts + state + logits)
+        return temporary_bytes(self.architecture)
 
     def _drop_weights(self) -> None:
         self.weights.clear()
@@ -170,20 +154,3 @@ class TorchBackend(DeviceBackend):
             logits = logits.float().div_(cap).tanh_().mul_(cap)
         for i, own in zip(draws, torch.split(logits, list(draws.values())), strict=True):
             self._logits[ends[i] - len(own) : ends[i], : model.vocab_size] = own
-
-
-def _temporary_values(sublayer: Sublayer) -> int:
-    """Return a bound on the values that a sublayer holds at once for each token."""
-    match sublayer:
-        case Attention():
-            return sublayer.num_heads * (3 * PAGE_TOKENS + 12 * sublayer.head_dim)
-        case DeltaNet():
-            return (6 + sublayer.num_taps) * sublayer.projection.outputs
-        case GatedMlp() | LayerEmbedding():
-            return 4 * sublayer.size
-        case Experts(routed=routed, shared=shared):
-            one_expert = 8 * routed.size + 4 * routed.down.outputs
-            own = sublayer.num_chosen * one_expert + 3 * sublayer.num_experts
-            return own + (_temporary_values(shared) if shared else 0)
-        case _:
-            assert_never(sublayer)

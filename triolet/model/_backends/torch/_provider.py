@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from triolet._units import MIB
-from triolet.model._backends._backend import MAX_STEP_DRAWS, Backend, warmed
+from triolet.model._backends._backend import Backend, warmed
 from triolet.model._backends._provider import Compute
 from triolet.model._backends._widening import report_widening
+from triolet.model._backends.torch._sizes import temporary_bytes
 from triolet.model._sources._checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -50,8 +51,9 @@ class TorchProvider:
         if compute.device != "cpu":
             return library + CUDA_BYTES
         values = sum(math.prod(shape) for it in model.weights for _, shape in it.tensor_shapes())
-        logits = 4 * MAX_STEP_DRAWS * model.vocab_size
-        return library + _WARM_UP_BYTES + values * VALUE_BYTES[compute.dtype] + logits
+        return (
+            library + _WARM_UP_BYTES + temporary_bytes(model) + values * VALUE_BYTES[compute.dtype]
+        )
 
     def open(
         self,

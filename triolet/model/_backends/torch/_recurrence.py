@@ -16,13 +16,10 @@ from torch.nn import functional
 
 from triolet._protocol import Span
 from triolet.model._backends.torch._attention import to_device
+from triolet.model._backends.torch._sizes import count_state_values
 from triolet.model._backends.torch._weights import Weights
 from triolet.model._spec._architecture import Architecture
 from triolet.model._spec._layers import DeltaNet
-
-
-def count_state_values(net: DeltaNet) -> int:
-    return net.num_heads * net.key_dim * net.value_dim + (net.num_taps - 1) * net.num_channels
 
 
 def place_layers(model: Architecture, block_bytes: int) -> dict[DeltaNet, slice]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-PAGE_TOKENS = 256  # Attention reads this many positions at a time, whatever the context.
-
 
 def quarantine(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Return what to store, so that a value that is not finite spoils only those that see it.

@@ -13,7 +13,8 @@ from triolet._protocol import BLOCK_TOKENS, Span
 from triolet.model._backends._backend import MAX_STEP_TOKENS
 from triolet.model._backends._pool import round_up
 from triolet.model._backends.torch._attention import to_device
-from triolet.model._backends.torch._softmax import PAGE_TOKENS, RunningSoftmax, quarantine
+from triolet.model._backends.torch._sizes import PAGE_TOKENS
+from triolet.model._backends.torch._softmax import RunningSoftmax, quarantine
 from triolet.model._backends.transformers._plug import AttentionCall
 
 
