@@ -292,7 +292,7 @@ async def test_a_wrong_password_is_a_miss_and_stays_out_of_the_log(valkey, caplo
     ],
 )
 async def test_a_bad_url_is_refused_without_being_quoted(url):
-    with pytest.raises(triolet.StartupError, match="cache_url=") as caught:
+    with pytest.raises(triolet.StartupError, match="--cache-url") as caught:
         await after_a_start(cache_url=url)
     assert "hunter2" not in str(caught.value)
     assert caught.value.__suppress_context__
@@ -300,7 +300,7 @@ async def test_a_bad_url_is_refused_without_being_quoted(url):
 
 async def test_a_folder_that_can_never_work_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(triolet.StartupError, match="can't use cache_dir="):
+    with pytest.raises(triolet.StartupError, match="can't use --cache-dir"):
         await after_a_start(cache_dir=tmp_path / "file")
     with pytest.raises(triolet.StartupError, match="one block takes 84"):
         await after_a_start(cache_dir=tmp_path, cache_dir_size=83)
