@@ -7,6 +7,7 @@ import argparse
 import base64
 import io
 import json
+import math
 import random
 import socket
 import struct
@@ -90,7 +91,7 @@ class UsersWithPictures(Users):
             "ignore_eos": True,
             "stream": True,
         }
-        with trio.fail_after(300):
+        with trio.fail_after(1800):
             if way == "stay":
                 await self._stay(body)
             elif way == "deadline":
@@ -133,7 +134,7 @@ class UsersWithPictures(Users):
 
     def _patience(self, stage):
         most = self._size.longest_timeout if stage == "encoding" else 0.02
-        return 300 if stage == "reply" else random.uniform(0, most)
+        return math.inf if stage == "reply" else random.uniform(0, most)
 
 
 @contextmanager
