@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL ?= --numprocesses 2 --dist worksteal
 
 .PHONY: serve test quick lint gpu-check arm-check
 
@@ -9,10 +10,10 @@ serve: .venv/.serve
 
 test: .venv/.dev
 	@bash .ci/install-programs
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(PARALLEL) $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest $(addprefix tests/runtime/,request output engine budget) tests/system \
+	$(BIN)/pytest $(PARALLEL) $(addprefix tests/runtime/,request output engine budget encoding) tests/system \
 		tests/test_settings.py $(addprefix tests/http/routes/,test_requests.py test_streams.py) $(ARGS)
 
 lint: .venv/.dev

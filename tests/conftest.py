@@ -7,6 +7,8 @@ from tests.checkpoints import REAL_MODEL, make_tiny_checkpoint
 from tests.servers import running_server
 from triolet.model._backends._choice import _count_cuda_devices
 
+# Two processes run the tests, and threads that spin in one would slow the other down many times.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not _count_cuda_devices():  # Triton reads this when it is imported, which PyTorch may do.
     os.environ["TRITON_INTERPRET"] = "1"
 

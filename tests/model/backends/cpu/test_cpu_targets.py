@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
+from tests.model.backends.processes import run_python
 from triolet.model._backends.cpu import _probe
 from triolet.model._backends.cpu.formats._int8 import INT8
 from triolet.model._native import _dot_products, _jit, _llvm
@@ -67,13 +68,12 @@ def list_targets():
     }
     if IS_X86 and not {"avx512bf16", "avx512vnni"} <= _jit.CPU_FEATURES:
         targets["zen-4"] = COMPILE, ZEN_4
-    for name, (program, environment) in targets.items():
-        yield pytest.param(name, marks=pytest.mark.beside(["-c", program], environment))
+    return [pytest.param(*target, id=name) for name, target in targets.items()]
 
 
-@pytest.mark.parametrize("target", list(list_targets()))
-def test_the_kernels_pass_their_checks_for(target, outcome):
-    assert (error := outcome.exception()) is None, str(error)
+@pytest.mark.parametrize(("program", "environment"), list_targets())
+def test_the_kernels_pass_their_checks_for(program, environment):
+    run_python(["-c", program], environment)
 
 
 @pytest.mark.parametrize(
