@@ -53,12 +53,12 @@ class Crew:
     def share(self, work: Callable[[Piece], object], pieces: Iterable[Piece]) -> None:
         """Call *work* for each piece, and pause the pass before each.
 
-        The pieces that are under way go on during a pause. They have ended when this raises.
+        The pieces that were handed out go on during a pause. They have ended when this raises.
         """
         running: set[Future[object]] = set()
         try:
             for piece in pieces:
-                if len(running) == self.size:
+                if len(running) > self.size:  # With one in line, no thread waits for this one.
                     ended, running = wait(running, return_when=FIRST_COMPLETED)
                     _check(ended)
                 pause()
