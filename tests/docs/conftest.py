@@ -9,12 +9,12 @@ from PIL import Image
 import triolet._open
 from tests.checkpoints import REAL_MODEL
 from tests.servers import running_server
+from tests.vision_checkpoints import save_vision_model
 from triolet.model._sources._checkpoint import open_checkpoint
 
 SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-ONE_TILE = 64  # As an image's tokens.
 
 
 def make_brief_copy(model, folder):
@@ -35,14 +35,16 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def seeing_model(tmp_path_factory):
-    return make_brief_copy(SEEING_MODEL, tmp_path_factory.mktemp("seeing"))
+    """A tiny one, since each snippet would load the real one anew. The server has the real one."""
+    return str(save_vision_model("idefics3", tmp_path_factory.mktemp("seeing")).folder)
 
 
 @pytest.fixture(scope="package")
-def server(seeing_model):
+def server(tmp_path_factory):
     """One server that chats, sees, embeds and reranks."""
+    model = make_brief_copy(SEEING_MODEL, tmp_path_factory.mktemp("served"))
     encoders = "--embedding-model", EMBEDDER, "--rerank-model", RANKER
-    with running_server(seeing_model, *encoders, "--max-image-tokens", ONE_TILE) as server:
+    with running_server(model, *encoders, "--max-image-tokens", "64") as server:
         yield server
         server.wait_until_idle()
         assert "Traceback" not in server.log
@@ -55,8 +57,7 @@ def small_models(monkeypatch, chat_model, seeing_model):
     open_with_settings = triolet._open.open_with_settings
 
     def open_stand_in(name, settings, **keywords):
-        draft_model = settings.draft_model and chat_model
-        settings = attrs.evolve(settings, draft_model=draft_model, max_image_tokens=ONE_TILE)
+        settings = attrs.evolve(settings, draft_model=settings.draft_model and chat_model)
         return open_with_settings(stand_ins.get(name, chat_model), settings, **keywords)
 
     monkeypatch.setattr(triolet._open, "open_with_settings", open_stand_in)

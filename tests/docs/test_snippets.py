@@ -1,4 +1,4 @@
-"""Runs the manual's snippets on real models, a real server and the real SDKs.
+"""Runs the manual's snippets on small models, a real server and the real SDKs.
 
 - The ``python`` snippets of a page run in order and share their names. They may use ``triolet``,
   ``messages``, an open ``runtime``, and ``await`` outside a function, which is under Trio.
