@@ -44,7 +44,6 @@ FORMATS = [
     ("GIF", "P", 5, {}),
     ("BMP", "RGB", 4, {}),
     ("TIFF", "RGB", 4, {"compression": "tiff_lzw"}),
-    ("AVIF", "RGB", 2, {"speed": 10}),
 ]
 PHONE_SHARE = 0.02  # These are JPEG files of 12 megapixels and about 4 MB.
 

@@ -19,7 +19,7 @@ from triolet.model._encoders.vision._files import DECODE_BYTES, decode, open_ima
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]
 COLORS = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
 COLORS[0] = 255
 CLEAN = Image.fromarray(COLORS).resize((560, 400), Image.Resampling.NEAREST)  # It has two strips.
@@ -29,8 +29,6 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def saved(image, format, **options):
-    if format == "AVIF":
-        options = {"speed": 10, "quality": 95, "subsampling": "4:4:4"} | options
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
@@ -115,7 +113,6 @@ LOSSY = {
     "JPEG with orientation 0": lambda: saved(CLEAN, "JPEG", exif=exif(0), quality=95),
     "MPO": lambda: animation("MPO", quality=95),
     "WebP": lambda: saved(CLEAN, "WEBP", quality=95),
-    "AVIF with alpha": lambda: saved(with_hole(), "AVIF"),
 }
 
 
@@ -129,7 +126,7 @@ def test_a_file_gives_the_clean_picture_and_so_does_its_pil_image(name):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
 def test_a_photo_is_turned_upright(format, orientation):
     data = saved(CLEAN, format, exif=exif(orientation), method=0)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
@@ -233,6 +230,7 @@ def gif_that_claims(side):
         (lambda: b"", "an empty file"),
         (lambda: b"Hello", "not an image of a known format; send one of JPEG, PNG"),
         (lambda: b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (lambda: saved(CLEAN.reduce(8), "AVIF"), "of the type AVIF"),
         (lambda: b'<?xml version="1.0"?>\n<svg/>', "SVG"),
         (lambda: b"<!DOCTYPE html>", "HTML"),
         (lambda: saved(CLEAN, "PDF"), "PDF"),
@@ -361,7 +359,6 @@ def test_decoding_takes_no_more_than_it_reserves(tmp_path):
         "JPEG": saved(large.convert("CMYK"), "JPEG", progressive=True),
         "WEBP": saved(large, "WEBP", lossless=True, method=0, quality=0),
         "TIFF": saved(large, "TIFF", compression="packbits", strip_size=2**30),
-        "AVIF": saved(large, "AVIF"),
     }
     for name, (peak, reserved) in measure(files, tmp_path).items():
         assert reserved / 3 < peak <= reserved <= DECODE_BYTES, name
@@ -380,14 +377,11 @@ def greedy_files():
     fractions = tags([(274, 5, 250_000, 50), (282, 5, 250_000, 50), (296, 3, 1, 2)], numbers)
     pieces = (fractions[start : start + 60_000] for start in range(0, len(fractions), 60_000))
     segments = (b"\xff\xe1" + (len(it) + 8).to_bytes(2) + b"Exif\0\0" + it for it in pieces)
-    stand_in = tags([(296, 3, 1, 2)], bytes(len(fractions) - 26))
-    avif = saved(CLEAN.reduce(8), "AVIF", exif=stand_in)
     texts = (chunk(b"zTXt", b"%d\0\0%b" % (n, zlib.compress(bytes(10**6)))) for n in range(60))
     gif = saved(CLEAN, "GIF", disposal=2, background=1)
     strips = [(256, 4, 1, 1), (257, 4, 1, 10**6), (273, 1, 10**6, 8), (278, 3, 1, 1)]
     return {
         "JPEG": b"\xff\xd8" + b"".join(segments) + saved(CLEAN, "JPEG")[2:],
-        "AVIF": avif.replace(stand_in, fractions),
         "PNG": png(1, 1, 8, 0, b"\0\0", *texts),
         "GIF": gif.replace(struct.pack("<HH", 560, 400), struct.pack("<HH", 9000, 9000)),
         "TIFF": tags(strips, bytes(10**6)),

@@ -18,7 +18,6 @@ from contextlib import suppress
 
 import attrs
 from PIL import (
-    AvifImagePlugin,
     BmpImagePlugin,
     GifImagePlugin,
     Image,
@@ -36,7 +35,6 @@ _MAX_HEADER_READS = 20_000  # A camera's header takes about a hundred.
 _MAX_JPEG_SCANS = 1000  # Each is a pass over the whole picture. Encoders write about ten.
 _MAX_TAG_BYTES = 2**16  # Pillow makes an object of each number in a tag of TIFF or EXIF.
 _JPEG_START_OF_SCAN = b"\xff\xda"
-_AVIF_EXIF_ENTRY = re.compile(rb"(infe[\2\3].{7,9})Exif", re.DOTALL)
 _PNG_CHUNKS_THAT_MATTER = {b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf"}
 
 
@@ -147,19 +145,6 @@ class _WebP(Picture, WebPImagePlugin.WebPImageFile):
         return 8 * self.width * self.height
 
 
-class _Avif(Picture, AvifImagePlugin.AvifImageFile):
-    def __init__(self, source: Source) -> None:
-        # The orientation is a property of its own here, so the EXIF data can be hidden.
-        super().__init__(io.BytesIO(_AVIF_EXIF_ENTRY.sub(rb"\1skip", source.read())))
-
-    def load_prepare(self) -> None:
-        del self._decoder
-        super().load_prepare()
-
-    def working_bytes(self) -> int:
-        return (12 if self.mode == "RGBA" else 9) * self.width * self.height
-
-
 class _Tiff(Picture, TiffImagePlugin.TiffImageFile):
     def _setup(self) -> None:
         tags = self.tag_v2
@@ -195,7 +180,8 @@ _FORMATS = (
     Format("GIF", rb"GIF8[79]a", _Gif),
     Format("BMP", rb"BM.{12}[\x0c-\x7c]\0\0\0", _Bmp),
     Format("TIFF", rb"II[*+]\0|MM\0[*+]", _Tiff),
-    Format("AVIF", rb"....ftyp(....){0,8}avi[fs]", _Avif),
+    # Its frame may be larger than its header says, so nothing would bound the decoder's memory.
+    Format("AVIF", rb"....ftyp(....){0,8}avi[fs]"),
     Format("HEIC", rb"....ftyp(hei|hev|mif1|msf1)"),
     Format("video", rb"....ftyp|\x1a\x45\xdf\xa3"),
     Format("SVG", rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg"),
