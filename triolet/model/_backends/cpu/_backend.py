@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ class CpuBackend:
 
     def forward(self, step: Step) -> NDArray[np.float32]:
         assert self._pool is not None
-        self._padding.clear(self._pool.blocks, step)
+        with suppress(IndexError):  # The step lacks a block, and `_run` refuses it for that.
+            self._padding.clear(self._pool.blocks, step)
         return self._run(0, step).logits[: sum(span.num_draws for span in step.spans)]
 
     def settle(self, drafts: Step) -> None:
