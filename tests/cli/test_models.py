@@ -3,6 +3,7 @@
 import re
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -98,3 +99,10 @@ def test_with_no_terminal_a_download_is_logged_and_a_cached_file_is_not(hub, cap
         caplog.clear()
         run("pull", "test/model")
         assert "download" not in caplog.text
+
+
+def test_an_embedding_model_is_pulled_and_runs_here(monkeypatch):
+    monkeypatch.setattr("triolet._cli._pull.running_command", nullcontext)
+    result = CliRunner().invoke(main, ["pull", "sentence-transformers/all-MiniLM-L6-v2"])
+    assert (result.exit_code, "can't run" in result.stderr) == (0, False)
+    assert (Path(result.stdout.split(" is in ")[1].strip()) / "model.safetensors").exists()

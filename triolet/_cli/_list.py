@@ -35,14 +35,8 @@ def list() -> None:
 
 def find_obstacle(path: Path) -> str | None:
     """Say why ``triolet serve`` would refuse this folder or file, without loading its weights."""
-    from triolet.model._load import Compute, estimate_bytes
-    from triolet.model._sources._checkpoint import open_checkpoint
-    from triolet.model._text._loading import load_text
-
     try:
-        checkpoint = open_checkpoint(str(path))
-        load_text(checkpoint, None)
-        needed = least_budget(estimate_bytes(checkpoint, Compute()), checkpoint.outline.max_context)
+        needed = _estimate_budget(str(path))
     except StartupError as error:
         cause = str(error).rsplit("; ", 1)[0]  # The remedy follows, and would fill the screen.
         folder = path if path.is_dir() else path.parent
@@ -50,3 +44,20 @@ def find_obstacle(path: Path) -> str | None:
     if needed > (free := free_bytes()):
         return f"it needs {format_size(needed)} of memory, and {format_size(free)} is free"
     return None
+
+
+def _estimate_budget(name: str) -> int:
+    from triolet.model._load import Compute, estimate_bytes
+    from triolet.model._sources._checkpoint import open_checkpoint
+    from triolet.model._sources._purpose import NotADecoderError
+    from triolet.model._text._loading import load_text
+
+    try:
+        checkpoint = open_checkpoint(name)
+    except NotADecoderError as found:
+        from triolet.model._encoders._loading import open_encoder  # It imports PyTorch.
+
+        encoder = open_encoder(name, found.purpose)
+        return least_budget(encoder.estimate_bytes(), encoder.network.max_tokens)
+    load_text(checkpoint, None)
+    return least_budget(estimate_bytes(checkpoint, Compute()), checkpoint.outline.max_context)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -21,10 +22,21 @@ def pull(model: str, revision: str | None, **flags: Any) -> None:
     if os.path.exists(model):
         raise click.ClickException(f"{model} is on this machine already; name a model on the hub")
     with running_command(flags):
-        from triolet.model._sources._checkpoint import open_checkpoint
-
-        checkpoint = open_checkpoint(model, revision=revision)
-        path = checkpoint.source.files[0] if checkpoint.gguf_metadata else checkpoint.folder
+        path = _download(model, revision)
         click.echo(f"{model} is in {path}")
         if obstacle := find_obstacle(path):
             click.echo(f"It can't run here: {obstacle}.", err=True)
+
+
+def _download(model: str, revision: str | None) -> Path:
+    """Opening a model fetches all that it needs. Return its folder, or its GGUF file."""
+    from triolet.model._sources._checkpoint import open_checkpoint
+    from triolet.model._sources._purpose import NotADecoderError
+
+    try:
+        checkpoint = open_checkpoint(model, revision=revision)
+    except NotADecoderError as found:
+        from triolet.model._encoders._loading import open_encoder  # It imports PyTorch.
+
+        return open_encoder(model, found.purpose, revision=revision).folder
+    return checkpoint.source.files[0] if checkpoint.gguf_metadata else checkpoint.folder

@@ -89,6 +89,12 @@ async def test_smolvlm_reads_numbers_on_the_cpu_back_end():
         for number in "4827", "1950":
             question = user(number_picture(number), "What number is in the picture?")
             assert number in (await runtime.generate([question], **GREEDY)).text
+        # Its template writes the space that a reply begins with, so the text must not have it too.
+        chat = runtime.conversation(temperature=0, max_tokens=48)
+        story = await chat.generate("Tell a long story about a cat.")
+        assert story.text[0].isalpha()
+        reply = await chat.generate("Go on.", max_tokens=1)
+        assert reply.usage.cached_tokens == (story.usage.total_tokens - 1) // 16 * 16
 
 
 async def test_smolvlm_replies_as_in_transformers():

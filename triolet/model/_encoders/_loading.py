@@ -57,6 +57,7 @@ class EncoderCheckpoint:
     """A text encoder whose files have been checked, but whose weights have not been read."""
 
     name: str
+    folder: Path
     purpose: Purpose
     network: TextNetwork
     arithmetic: Arithmetic
@@ -139,6 +140,7 @@ def open_encoder(
         _logger.warning("%s names code of its own, but that of transformers is used instead", name)
     return EncoderCheckpoint(
         name=name,
+        folder=files.folder,
         purpose=purpose,
         network=network,
         arithmetic=_choose_arithmetic(skeleton, purpose, dtype),

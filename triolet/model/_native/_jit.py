@@ -132,7 +132,7 @@ def _checksum(folder: Path) -> bytes:
 
 @functools.cache
 def _announce() -> None:
-    _logger.info("compiling kernels for this CPU; later starts skip this")
+    _logger.info("compiling kernels for this CPU; later starts of this model skip this")
 
 
 def _folder(function: Callable[..., Any], signature: tuple[object, ...]) -> Path | None:

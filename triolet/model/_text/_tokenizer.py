@@ -62,7 +62,7 @@ class Tokenizer:
         self._vocabulary = Vocabulary(
             inner, vocab_size, _find_markup(inner, self.reply_format) - end_tokens
         )
-        self.adds_space = self._vocabulary.adds_space
+        self.adds_space = self._vocabulary.adds_space or bool(template and template.adds_space)
         # The start and end tokens that the tokenizer puts around any text.
         sample = inner.encode("a")
         own = [index for index, source in enumerate(sample.sequence_ids) if source is not None]

@@ -9,7 +9,7 @@ const MAX_PNG_CHARACTERS = 1_000_000;
 /** The picture in `file`, upright, no larger than a model can use, and without its camera's notes. */
 export async function readPicture(file) {
   const bitmap = await createImageBitmap(file).catch(() => {
-    throw new Error(`This browser can’t read ${file.name} as a picture. Attach a JPEG, PNG, WebP or GIF.`);
+    throw new Error(`This browser can’t read ${file.name} as a picture. It is damaged, or not a JPEG, PNG, WebP or GIF.`);
   });
   const scale = Math.min(1, MAX_SIDE / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));

@@ -101,6 +101,12 @@ class NeedsLearner:
             return needs
         return tried
 
+    def writes_space_before_reply(self, needs: Needs) -> bool:
+        """If so, the model starts with that space, which would be doubled in a history."""
+        prompt = self._text(Chat(messages=[_USER]), needs)
+        history = self._text(Chat(messages=[_USER, _ANSWER, _USER_2]), needs)
+        return history.startswith(f"{prompt} {_ANSWER['content']}")
+
     def _adopt(self, needs: Needs, rows: list[tuple[str, list[list[Message]]]]) -> Needs:
         for remedy, histories in rows:
             chats = [

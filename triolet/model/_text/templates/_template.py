@@ -31,6 +31,7 @@ class ChatTemplate:
     Attributes:
         reply_format: How the model writes thoughts and calls.
         is_fall_back: Whether the format of calls is ours, because the template shows none.
+        adds_space: Whether it writes a space before a reply in a history, but not in a prompt.
         needs: What is done to a chat.
     """
 
@@ -62,6 +63,7 @@ class ChatTemplate:
         self.needs = learner.learn_basics()
         self._learn_format(source, set(end_markers), is_token)
         self.needs = learner.learn_order(self.needs)
+        self.adds_space = learner.writes_space_before_reply(self.needs)
         if image_placeholder:
             self.needs = learner.learn_images(self.needs, image_placeholder)
 
