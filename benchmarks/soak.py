@@ -143,13 +143,16 @@ class Users:
         else:
             with trio.fail_after(300):
                 body = self._make_body(kind if way != "stall" else "plain")
-                if way == "stay":
-                    await self._stay(body)
-                elif way == "deadline":
-                    await self._run_out_of_time(body)
-                else:
-                    await self._leave(body, way)
+                await self._send(body, way)
         self.ways[way] += 1
+
+    async def _send(self, body, way):
+        if way == "stay":
+            await self._stay(body)
+        elif way == "deadline":
+            await self._run_out_of_time(body)
+        else:
+            await self._leave(body, way)
 
     def _make_body(self, kind):
         """With every kind, each token of the reply is one word."""

@@ -91,12 +91,7 @@ class UsersWithPictures(Users):
             "stream": True,
         }
         with trio.fail_after(1800):
-            if way == "stay":
-                await self._stay(body)
-            elif way == "deadline":
-                await self._run_out_of_time(body)
-            else:
-                await self._leave(body, way)
+            await self._send(body, way)
         self.ways[way] += 1
 
     async def text_of(self, body):

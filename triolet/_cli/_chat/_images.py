@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import os
 import shlex
 from contextlib import suppress
@@ -11,9 +10,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from triolet._errors import TrioletError
-from triolet._units import MIB, format_size
-
-MAX_FILE_BYTES = 64 * MIB
+from triolet._units import format_size
+from triolet.runtime._images._parts import MAX_FILE_BYTES, as_json_part
 
 
 def find_paths(typed: str) -> list[Path]:
@@ -41,8 +39,7 @@ def read_image(path: Path) -> dict[str, Any]:
         raise TrioletError(f"{path} is {what}; attach one of {READABLE}")
     if len(data) > MAX_FILE_BYTES:
         raise TrioletError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}; scale it down")
-    url = f"data:image/{kind.name.lower()};base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return as_json_part(data, f"image/{kind.name.lower()}")
 
 
 def _as_path(word: str) -> Path:

@@ -14,7 +14,7 @@ import attrs
 
 from triolet._checks import check_text, describe
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Allowance, ImageFile
+from triolet._protocol import Allowance
 from triolet._units import MIB, format_size
 
 MAX_FILE_BYTES = 64 * MIB  # The largest PIL image makes a file of 48, which a transcript keeps.
@@ -109,10 +109,10 @@ def find_image(name: str, part: object) -> ImagePart | None:
     return ImagePart(name, part, image if _is_python_image(image) else _data_url(name, image))
 
 
-def as_json_part(file: ImageFile) -> dict[str, Any]:
+def as_json_part(data: bytes, media_type: str) -> dict[str, Any]:
     """Return the part that OpenAI's API would take for this file."""
-    data = binascii.b2a_base64(file.data, newline=False).decode()
-    return {"type": "image_url", "image_url": {"url": f"data:{file.media_type};base64,{data}"}}
+    text = binascii.b2a_base64(data, newline=False).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{text}"}}
 
 
 def _is_python_image(value: object) -> bool:

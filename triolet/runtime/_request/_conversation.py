@@ -80,8 +80,10 @@ class Conversation:
 
         def remember(reply: Choice, start: TokenizedPrompt) -> None:
             # An image is kept as it was read, since its file may change or go away.
-            files = {image.param: image.file for image in start.images}
-            kept = _with_parts(messages, lambda image: as_json_part(files[image.param]))
+            files = {
+                image.param: (image.file.data, image.file.media_type) for image in start.images
+            }
+            kept = _with_parts(messages, lambda image: as_json_part(*files[image.param]))
             answer = reply.as_message()
             if options.get("continue_final_message"):
                 answer["content"] = _extended(kept.pop()["content"], answer["content"])
