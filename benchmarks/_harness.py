@@ -61,6 +61,10 @@ class WatchedServer(Server):
     def memory(self, field="VmRSS"):
         return memory_of(self.process.pid, field)
 
+    def own_memory(self):
+        """Leaves out mapped libraries. Linux may drop their pages, which would hide a leak."""
+        return self.memory("RssAnon") + self.memory("RssShmem")
+
     def cpu_seconds(self):
         """By the process's own clock, which is far finer than the ticks in /proc."""
         return time.clock_gettime(~self.process.pid << 3 | 2)

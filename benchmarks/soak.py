@@ -129,10 +129,10 @@ class Users:
             f"the finished requests' prompts fill the pool {turnover:.1f} times",
         )
         half, end = (
-            max(each.rss for each in samples if each.num_done <= share * samples[-1].num_done)
+            max(each.own for each in samples if each.num_done <= share * samples[-1].num_done)
             for share in (0.5, 1)
         )
-        check(end < 1.01 * half, f"most by half-way {half:.1f} MiB, by the end {end:.1f}")
+        check(end < 1.01 * half, f"most own memory by half-way {half:.1f} MiB, in all {end:.1f}")
 
     async def visit(self, way):
         [kind] = random.choices(list(self._size.kinds), list(self._size.kinds.values()))
@@ -237,6 +237,7 @@ class Sample:
     seconds: float
     num_done: int
     rss: float
+    own: float
     cached: float
 
 
@@ -248,7 +249,7 @@ async def record(server, users, size):
         while True:
             memory = (await trio.to_thread.run_sync(server.stats))["memory"]
             num_done = users.ways.total() - num_before
-            sizes = memory["rss_bytes"] / MIB, memory["cached_bytes"] / MIB
+            sizes = memory["rss_bytes"] / MIB, server.own_memory(), memory["cached_bytes"] / MIB
             samples.append(Sample(time.monotonic() - started, num_done, *sizes))
             await trio.sleep(0.5)
 
@@ -270,14 +271,16 @@ def soak(model, size, check, make_users=Users):
         users = make_users(server, size)
         trio.run(users.run, size.num_requests // 200 + 2 * size.num_users)
         time.sleep(TTL_SECONDS + 10)
-        idle_rss, idle_counts = server.memory(), server.counts()
+        idle_rss, idle_own, idle_counts = server.memory(), server.own_memory(), server.counts()
         samples = trio.run(record, server, users, size)
-        rss, counts, stats = server.memory(), server.counts(), server.stats()
+        rss, own, counts = server.memory(), server.own_memory(), server.counts()
+        stats = server.stats()
 
         print(f"{users.ways.total():,} requests, warm-up included: {dict(users.ways)}")
         server.check_survived(check)
         users.check_growth(samples, stats["blocks"]["total"], check)
         check(rss <= 1.1 * idle_rss, f"after the TTL {rss:.1f} MiB, warm and idle {idle_rss:.1f}")
+        check(own <= 1.1 * idle_own, f"of that, its own memory: {own:.1f} and {idle_own:.1f}")
         check(counts == idle_counts, f"afterwards {counts}, idle {idle_counts}")
         held = stats["blocks"]["total"] - stats["blocks"]["free"]
         check(not held, f"blocks not free: {held}")
@@ -310,6 +313,7 @@ def plot(samples, budget, title, file):
     seconds = [each.seconds for each in samples]
     axes.axhline(budget, color="tab:red", linestyle="--", label="budget")
     axes.plot(seconds, [each.rss for each in samples], label="resident")
+    axes.plot(seconds, [each.own for each in samples], label="own memory")
     axes.plot(seconds, [each.cached for each in samples], label="cached prefixes")
     last = min(each.seconds for each in samples if each.num_done == samples[-1].num_done)
     axes.axvspan(last, seconds[-1], color="0.92", label="idle")

@@ -76,10 +76,13 @@ class UsersWithPictures(Users):
         """A peak depends on which large pictures happen to meet, so this compares medians."""
         total = samples[-1].num_done
         second, last = (
-            median(each.rss for each in samples if start <= each.num_done / total < start + 0.25)
+            median(each.own for each in samples if start <= each.num_done / total < start + 0.25)
             for start in (0.25, 0.75)
         )
-        check(last < 1.02 * second, f"median, second quarter {second:.1f} MiB, last {last:.1f}")
+        check(
+            last < 1.02 * second,
+            f"own memory, second quarter {second:.1f} MiB, last {last:.1f}",
+        )
         check(set(self._stages) == set(STAGES), f"clients left during {dict(self._stages)}")
 
     async def visit(self, way):

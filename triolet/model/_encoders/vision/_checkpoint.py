@@ -68,7 +68,8 @@ class TowerCheckpoint:
             _weights.check_weights(skeleton, self._source)
         sizes = _weights.count_weight_bytes(skeleton, arithmetic)
         self._largest_bytes = max(sizes)
-        self._room_bytes = 2 * self.tower.network_bytes(self.tower.max_tokens)  # Passes may nest.
+        # Twice a pass, since PyTorch's allocator on a GPU keeps pieces that it can't use again.
+        self._room_bytes = 2 * self.tower.network_bytes(self.tower.max_tokens)
         self.weight_bytes = sum(sizes) if arithmetic.is_on_host else 0
         self.device_bytes = 0 if arithmetic.is_on_host else sum(sizes) + self._room_bytes
         self.chore_bytes = count_chore_bytes(family.shape)
