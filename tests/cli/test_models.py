@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import triolet
 from tests.gguf_conversion import convert
 from tests.gguf_files import write_gguf
 from tests.model.sources.hub import MAIN, OLDER, running_hub
+from tests.vision_checkpoints import save_vision_model
 from triolet._cli import main
 
 
@@ -49,6 +51,21 @@ def test_a_model_is_pulled_listed_without_the_network_and_deleted(hub, tmp_path,
 
     monkeypatch.setattr("triolet._cli._list.free_bytes", lambda: 2**20)
     assert re.fullmatch(r"no: it needs \d+ MiB of memory, and 1 MiB is free", listed()[0][3])
+
+
+def test_a_model_runs_here_exactly_if_it_would_start(hub, tmp_path, monkeypatch):
+    """This one can see, and images take far more memory than its text does."""
+    save_vision_model("idefics3", hub.commits.setdefault(OLDER, tmp_path / "sees"))
+    run("pull", "test/model", "--revision", OLDER)
+    monkeypatch.setattr("triolet._cli._list.free_bytes", lambda: 2**20)
+    monkeypatch.setattr("triolet._open._startup.free_bytes", lambda: 2**20)
+    monkeypatch.setattr("triolet._open._startup.Startup.measure_held", lambda self: 0)
+    needed = re.match(r"no: it needs (\d+ MiB)", listed()[0][3])[1]
+    with (
+        pytest.raises(triolet.StartupError, match=f"this model needs {needed}"),
+        triolet.sync.open_runtime("test/model", revision=OLDER),
+    ):
+        pass
 
 
 def test_half_a_download_is_listed_with_its_cause_and_can_be_deleted_alone(hub):

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from triolet._errors import StartupError
+from triolet._settings import RuntimeSettings
 from triolet._system._cgroups import free_bytes
 from triolet._units import format_size
-from triolet.runtime._budget._division import least_budget
+
+if TYPE_CHECKING:
+    from triolet.model._encoders._loading import EncoderCheckpoint
+    from triolet.model._sources._checkpoint import Checkpoint
 
 
 @click.command()
@@ -33,10 +38,17 @@ def list() -> None:
         click.echo(f"{line}  {f'no: {obstacle}' if obstacle else 'yes'}")
 
 
-def find_obstacle(path: Path) -> str | None:
-    """Say why ``triolet serve`` would refuse this folder or file, without loading its weights."""
+def find_obstacle(path: Path, opened: Checkpoint | EncoderCheckpoint | None = None) -> str | None:
+    """Say why ``triolet serve`` would refuse this folder or file, without loading its weights.
+
+    Args:
+        opened: The model that is there, if the caller has opened it already.
+    """
+    from triolet._open._plans import make_plan, open_model
+
+    name, settings = str(path), RuntimeSettings()
     try:
-        needed = _estimate_budget(str(path))
+        needed = make_plan(name, opened or open_model(name, settings), settings).least_budget()
     except StartupError as error:
         cause = str(error).rsplit("; ", 1)[0]  # The remedy follows, and would fill the screen.
         folder = path if path.is_dir() else path.parent
@@ -44,20 +56,3 @@ def find_obstacle(path: Path) -> str | None:
     if needed > (free := free_bytes()):
         return f"it needs {format_size(needed)} of memory, and {format_size(free)} is free"
     return None
-
-
-def _estimate_budget(name: str) -> int:
-    from triolet.model._load import Compute, estimate_bytes
-    from triolet.model._sources._checkpoint import open_checkpoint
-    from triolet.model._sources._purpose import NotADecoderError
-    from triolet.model._text._loading import load_text
-
-    try:
-        checkpoint = open_checkpoint(name)
-    except NotADecoderError as found:
-        from triolet.model._encoders._loading import open_encoder  # It imports PyTorch.
-
-        encoder = open_encoder(name, found.purpose)
-        return least_budget(encoder.estimate_bytes(), encoder.network.max_tokens)
-    load_text(checkpoint, None)
-    return least_budget(estimate_bytes(checkpoint, Compute()), checkpoint.outline.max_context)

@@ -10,7 +10,6 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 import trio
 
 from triolet._blame import blaming_keywords
-from triolet._open._encoders import EncoderPlan, load_alone
 from triolet._open._startup import Startup
 from triolet._settings import DEFAULT_MODEL, RuntimeSettings
 from triolet._system._memory import resident_bytes
@@ -109,15 +108,7 @@ async def open_with_settings(
 def _load(name: str, startup: Startup) -> Callable[[], Runtime]:
     """Do all that blocks, on the model's thread. The result is to be called on Trio's."""
     # Imported here, so that `import triolet` is quick and these count against the budget.
-    from triolet._open._decoder import DecoderPlan
-    from triolet.model._sources._checkpoint import open_checkpoint
-    from triolet.model._sources._purpose import NotADecoderError
+    from triolet._open._plans import make_plan, open_model
 
     settings = startup.settings
-    try:
-        checkpoint = open_checkpoint(
-            name, settings.max_context, settings.revision, settings.backend
-        )
-    except NotADecoderError as found:
-        return load_alone(EncoderPlan.with_own(name, found.purpose, settings), startup)
-    return DecoderPlan(name, checkpoint, settings).load(startup)
+    return make_plan(name, open_model(name, settings), settings).load(startup)

@@ -69,6 +69,13 @@ class DecoderPlan:
             self._draft = open_draft_checkpoint(draft_name, checkpoint, self._tokenizer, compute)
         self._encoders = EncoderPlan.beside_model(settings, tower)
 
+    def least_budget(self) -> int:
+        """Estimate what the runtime will add to the process, with no room for a KV pool."""
+        to_load = estimate_bytes(self._checkpoint, self._compute) + self._encoders.estimate_bytes()
+        if self._draft:
+            to_load += self._draft.estimate_bytes()
+        return _division.least_budget(to_load, self._max_context, self._encoders.image_chore_bytes)
+
     def load(self, startup: Startup) -> Callable[[], Runtime]:
         budget = self._settle_budget(startup)
         loaded, check_cancelled = startup.loaded, startup.check_cancelled
@@ -110,13 +117,12 @@ class DecoderPlan:
     def _settle_budget(self, startup: Startup) -> int:
         """Go by estimates, so that too small a budget is refused before it has been exceeded."""
         num_tokens = min(self._max_context, _division.USEFUL_TOKENS)
-        to_load = estimate_bytes(self._checkpoint, self._compute) + self._encoders.estimate_bytes()
         pool_bytes = estimate_pool_bytes(self._checkpoint, self._compute, num_tokens)
         if self._draft:
-            to_load += self._draft.estimate_bytes()
             pool_bytes += self._draft.estimate_pool_bytes(num_tokens)
-        held, chore_bytes = startup.measure_held(), self._encoders.image_chore_bytes
-        needed = _division.least_budget(held + to_load, self._max_context, chore_bytes)
+        to_add = self.least_budget()  # First, since estimating may import a library.
+        held = startup.measure_held()
+        needed = held + to_add
         staging_bytes = estimate_staging_bytes(self._settings)
         enough = _division.enough_budget(needed + staging_bytes, pool_bytes)
         return startup.settle_budget(held=held, needed=needed, enough=enough)

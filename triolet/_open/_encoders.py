@@ -64,18 +64,6 @@ class EncoderPlan:
             tower=tower,
         )
 
-    @classmethod
-    def with_own(cls, name: str, purpose: Purpose, settings: RuntimeSettings) -> EncoderPlan:
-        """Also open *name*, the runtime's own model, which has turned out to be an encoder."""
-        for setting, harmless in (_HARMLESS | {f"{purpose}_model": (None,)}).items():
-            if getattr(settings, setting) not in harmless:
-                raise StartupError(
-                    f"{name} is the {purpose} model, and runs on the CPU as it is; leave out "
-                    f"{flag(setting)}, which needs a language model as MODEL"
-                )
-        own = _open(name, purpose, settings, settings.revision)
-        return cls([own, *cls.beside_model(settings).checkpoints], settings, purpose)
-
     @property
     def weight_bytes(self) -> int:
         return sum(each.weight_bytes for each in self._all)
@@ -119,35 +107,57 @@ class EncoderPlan:
         return Encoders(runner, models.get("embedding"), models.get("rerank"), vision)
 
 
-def load_alone(plan: EncoderPlan, startup: Startup) -> Callable[[], Runtime]:
-    """Load a runtime whose own model is an encoder, and which therefore has no KV pool."""
-    own, settings, held = plan.checkpoints[0], startup.settings, startup.measure_held()
-    max_context = own.network.max_tokens
-    needed = _division.least_budget(held + plan.estimate_bytes(), max_context)
-    budget = startup.settle_budget(held=held, needed=needed, enough=_division.enough_budget(needed))
-    startup.loaded.callback(trim_heap)
-    encoders = plan.load(startup)
-    absent: Any = NoDecoder()
-    division = _division.divide(
-        budget,
-        resident=max(startup.measure_held(), plan.weight_bytes) + plan.working_bytes,
-        block_bytes=absent.block_bytes,
-        device_blocks=0,
-        max_context=max_context,
-        max_requests=settings.max_running + settings.max_waiting,
-    )
-    logger.info("%s", division.describe(plan.weight_bytes))
-    return lambda: Runtime(
-        name=own.name,
-        model=absent,
-        worker=ThreadWorker(startup.thread, absent),
-        tokenizer=absent,
-        defaults={},
-        max_context=max_context,
-        division=division,
-        settings=settings,
-        encoders=encoders,
-    )
+class LoneEncoderPlan:
+    """A runtime whose own model is an encoder, and which therefore has no KV pool."""
+
+    def __init__(self, own: EncoderCheckpoint, settings: RuntimeSettings) -> None:
+        self._name, self._max_context = own.name, own.network.max_tokens
+        others = EncoderPlan.beside_model(settings).checkpoints
+        self._encoders = EncoderPlan([own, *others], settings, own.purpose)
+
+    def least_budget(self) -> int:
+        """Estimate what the runtime will add to the process."""
+        return _division.least_budget(self._encoders.estimate_bytes(), self._max_context)
+
+    def load(self, startup: Startup) -> Callable[[], Runtime]:
+        plan, settings, held = self._encoders, startup.settings, startup.measure_held()
+        needed = held + self.least_budget()
+        enough = _division.enough_budget(needed)
+        budget = startup.settle_budget(held=held, needed=needed, enough=enough)
+        startup.loaded.callback(trim_heap)
+        encoders = plan.load(startup)
+        absent: Any = NoDecoder()
+        division = _division.divide(
+            budget,
+            resident=max(startup.measure_held(), plan.weight_bytes) + plan.working_bytes,
+            block_bytes=absent.block_bytes,
+            device_blocks=0,
+            max_context=self._max_context,
+            max_requests=settings.max_running + settings.max_waiting,
+        )
+        logger.info("%s", division.describe(plan.weight_bytes))
+        return lambda: Runtime(
+            name=self._name,
+            model=absent,
+            worker=ThreadWorker(startup.thread, absent),
+            tokenizer=absent,
+            defaults={},
+            max_context=self._max_context,
+            division=division,
+            settings=settings,
+            encoders=encoders,
+        )
+
+
+def open_lone_encoder(name: str, purpose: Purpose, settings: RuntimeSettings) -> EncoderCheckpoint:
+    """Open *name*, the runtime's own model, which has turned out to be an encoder."""
+    for setting, harmless in (_HARMLESS | {f"{purpose}_model": (None,)}).items():
+        if getattr(settings, setting) not in harmless:
+            raise StartupError(
+                f"{name} is the {purpose} model, and runs on the CPU as it is; leave out "
+                f"{flag(setting)}, which needs a language model as MODEL"
+            )
+    return _open(name, purpose, settings, settings.revision)
 
 
 def _open(
