@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.servers import running_server
+from triolet import TrioletError
 from triolet._cli import main
 from triolet._cli._address import Address
 from triolet._cli._bench._workloads import WORKLOADS
@@ -114,6 +115,11 @@ def test_it_speaks_tls_checks_the_certificate_and_finds_the_model(tmp_path, monk
 def test_a_url_is_taken_as_people_write_it(url, port, root):
     address = Address.parse(url)
     assert (address.port, address.root) == (port, root)
+
+
+def test_a_port_alone_is_not_taken_for_a_host():
+    with pytest.raises(TrioletError, match="'8000' is not a URL"):
+        Address.parse("8000")
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,15 @@ def test_a_message_that_can_never_fit_is_refused_and_the_session_goes_on(escapin
 
 
 def test_piped_lines_get_replies_with_escapes_spelled_out_beyond_a_full_context(escaping_model):
-    flags = "--max-tokens", "3", "--system", "Be brief."
+    flags = "--max-tokens", "3", "--system", "Be brief.", "--stall-timeout", "10m"
     status, output, notes = pipe("Hello\n\n" * 12, escaping_model, *flags)
     assert (status, output) == (0, "\\x1b\\x1b\\x1b\n" * 12)
     assert re.search(r"dropped the oldest \d+ messages", notes)
     assert "Cut off at --max-tokens" in notes
 
 
-def test_a_bad_sampling_flag_is_an_error_before_the_model_is_looked_for():
+def test_a_bad_flag_is_an_error_before_the_model_is_looked_for():
     status, _, notes = pipe("", "no/such-model", "--top-p", "2")
     assert (status, notes) == (1, "Error: --top-p must be a number from 0 to 1, not 2.0\n")
+    status, _, notes = pipe("", "no/such-model", "--image", "gone.png")
+    assert (status, "'gone.png' does not exist" in notes) == (2, True)

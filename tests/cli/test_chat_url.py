@@ -126,8 +126,9 @@ def test_an_image_goes_with_the_next_message_unless_it_is_refused(tmp_path):
         open_terminal("--url", server.url, HOME=str(tmp_path), **KEY) as terminal,
     ):
         terminal.read_to_prompt()
-        terminal.enter("/image ~/damaged.png")
-        assert terminal.enter("Look").endswith("is damaged. The images are no longer attached.")
+        terminal.enter("/image ~/my\\ cat.png ~/damaged.png")
+        refusal = f"Error: {tmp_path}/damaged.png is damaged. The images are no longer attached."
+        assert terminal.enter("Look") == refusal
         assert "No such file" in terminal.enter("/image ~/my\\ cat.png ~/dog.png")
         terminal.type("/image ~/my\t")
         terminal.read_until("cat.png")

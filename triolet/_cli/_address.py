@@ -31,6 +31,8 @@ class Address:
             port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
             if parts.scheme not in ("http", "https") or not (parts.hostname and port):
                 raise ValueError
+            if parts.hostname.isdigit():  # A port alone, which the system would take for a host.
+                raise ValueError
             authority = parts.netloc.rpartition("@")[2].encode("idna").decode()
         except ValueError:
             message = f"{url[:200]!r} is not a URL; write it like http://127.0.0.1:8000"

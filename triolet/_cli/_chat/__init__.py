@@ -20,6 +20,7 @@ from triolet._cli._chat._session import Session, describe_error
 from triolet._cli._flags import flags_of, running_command
 from triolet._errors import InvalidRequestError, StartupError
 from triolet._settings import (
+    FIELDS,
     AccessSettings,
     LogSettings,
     RuntimeSettings,
@@ -36,7 +37,11 @@ from triolet.runtime._input._options import Options, read_reply_options
 @click.argument("model", required=False)
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this, with what is piped, and leave.")
 @click.option(
-    "--image", "images", metavar="FILE", multiple=True, help="Attach it to the first message."
+    "--image",
+    "images",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="Attach it to the first message.",
 )
 @click.option("--url", metavar="URL", help="Talk to the server there, and load no model.")
 @click.option("--api-key", metavar="KEY", help="That server's key. Default: TRIOLET_API_KEY.")
@@ -50,7 +55,7 @@ from triolet.runtime._input._options import Options, read_reply_options
 @click.option("--max-tokens", type=int, help="The length of a reply, at most.")
 @click.option("--seed", type=int, help="Makes replies repeatable.")
 @flags_of(RuntimeSettings, LogSettings)
-def chat(prompt: str | None, images: tuple[str, ...], no_history: bool, **flags: Any) -> None:
+def chat(prompt: str | None, images: tuple[Path, ...], no_history: bool, **flags: Any) -> None:
     """Chat with MODEL, a hub name, a folder or a GGUF file, or with a running server.
 
     Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.
@@ -70,7 +75,7 @@ def chat(prompt: str | None, images: tuple[str, ...], no_history: bool, **flags:
         options = _read_options(flags)
         with _open_partner(flags) as partner:
             session = Session(partner, options, flags["system"])
-            session.attach([Path(image) for image in images])
+            session.attach(images)
             if prompt is not None:
                 answer_prompt(session, prompt)
             elif sys.stdin.isatty():
@@ -93,7 +98,8 @@ def _check_combination(flags: Mapping[str, Any]) -> None:
 
 def _read_options(flags: Mapping[str, Any]) -> Options:
     """A bad flag should fail now, and not once the model has loaded and a message is typed."""
-    names = flags.keys() & Options.__optional_keys__
+    # A setting such as --stall-timeout goes to the runtime, although it is an option's name too.
+    names = (flags.keys() - FIELDS.keys()) & Options.__optional_keys__
     options: Any = {name: flags[name] for name in names if flags[name] is not None}
     read_reply_options(options, vocab_size=1)
     return options  # type: ignore[no-any-return]

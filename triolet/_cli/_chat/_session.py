@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ class Session:
     """Keeps the turns so far, and forgets the oldest when the context is full.
 
     Attributes:
-        images: The parts that will go with the next message.
+        images: The files that will go with the next message, each with its part of it.
     """
 
     def __init__(self, partner: Partner, options: Options, system: str | None) -> None:
@@ -27,7 +28,7 @@ class Session:
         self._options = options
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []
-        self.images: list[dict[str, Any]] = []
+        self.images: list[tuple[Path, dict[str, Any]]] = []
 
     def clear(self) -> None:
         self._turns, self.images = [], []
@@ -36,19 +37,23 @@ class Session:
         """Add all of these pictures to the next message, or raise and add none."""
         if paths and not self._partner.sees_images:
             raise TrioletError(f"{self._partner.name} can't see images; choose a model that can")
-        self.images += [read_image(path) for path in paths]
+        self.images += [(path, read_image(path)) for path in paths]
 
     def reply(self, text: str) -> None:
         """Print the reply to *text*, leaving out as many old turns as it takes to fit.
 
         If the reply doesn't end, by an error or by Ctrl-C, the session stays as it was.
         """
-        content = [*self.images, {"type": "text", "text": text}] if self.images else text
+        parts = [part for _, part in self.images]
+        content = [*parts, {"type": "text", "text": text}] if parts else text
         question, turns = {"role": "user", "content": content}, self._turns
         while True:
             messages = [*self._opening, *turns, question]
             try:
-                with self._partner.stream(messages, self._options) as stream:
+                with (
+                    self._naming_files(f"messages[{len(messages) - 1}]"),
+                    self._partner.stream(messages, self._options) as stream,
+                ):
                     if num_dropped := len(self._turns) - len(turns):
                         note(f"The context is full: dropped the oldest {num_dropped} messages.")
                     pieces = _print(stream)
@@ -63,6 +68,17 @@ class Session:
             is_asked = "max_tokens" in self._options
             limit = "--max-tokens" if is_asked else "the model's own limit; see --max-tokens"
             note(f"Cut off at {'the end of the context' if is_full else limit}.")
+
+    @contextmanager
+    def _naming_files(self, question: str) -> Iterator[None]:
+        """An error knows an image only by its place in the message that is called *question*."""
+        try:
+            yield
+        except InvalidRequestError as error:
+            for index, (path, _) in enumerate(self.images):
+                if error.param == f"{question}.content[{index}]":
+                    error.args = (str(error).replace(error.param, str(path)),)
+            raise
 
 
 def describe_error(error: TrioletError) -> str:
