@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from functools import partial
 
 import attrs
@@ -15,6 +16,7 @@ from triolet._cli._bench._workloads import WORDS
 from triolet.model._drafting import _policy
 from triolet.model._load import LoadedModel
 from triolet.runtime._budget import _division
+from triolet.runtime._engine._lookup import PromptLookup
 
 COUNT = 130  # Tokens of each reply.
 SYSTEM = random.Random(9).choices(range(300, 3000), k=100)
@@ -118,15 +120,18 @@ async def test_replies_are_the_same_with_a_draft_model(hybrid, tmp_path, monkeyp
     monkeypatch.setattr(_policy, "MIN_TIMINGS", math.inf)  # So that drafts don't depend on time.
     models = {"hybrid": hybrid, "dense": make_tiny_checkpoint(tmp_path)}
     served, draft_model = map(models.get, kinds.split())
-    async with open_runtime(served, no_speculate=True) as runtime:
+    open_served = partial(open_runtime, served, quantize="int8")  # As a draft model always is.
+    async with open_served(no_speculate=True) as runtime:
         expected = [await scored_reply(runtime, number) for number in range(len(PROMPTS))]
-    async with open_runtime(served, draft_model=draft_model) as runtime:
-        assert await scored_reply(runtime, 2) == expected[2]
+    async with open_served(draft_model=draft_model) as runtime:
+        with monkeypatch.context() as patch:  # So that all drafts are the draft model's.
+            patch.setattr(PromptLookup, "propose", lambda *args, **kwargs: array("i"))
+            assert await scored_reply(runtime, 2) == expected[2]
         tokens = runtime.statistics().tokens
         await check_together(runtime, expected)
     assert tokens.drafted > COUNT // 4
-    if served == draft_model:  # Then it guesses well, but only if its states are right.
-        assert tokens.accepted > 0.6 * tokens.drafted
+    if served == draft_model:  # Then it is never wrong, unless its states are.
+        assert tokens.accepted == tokens.drafted
 
 
 async def test_chats_compute_at_most_32_tokens_again(hybrid):

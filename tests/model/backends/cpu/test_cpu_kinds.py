@@ -11,6 +11,7 @@ import pytest
 from tests.families import save_family
 from tests.model.reference import reference_logits
 from tests.model.steps import all_logits, loaded, poison, random_tokens, span, step, with_state
+from triolet.model._native._dot_products import _int8_instruction
 
 NUM_BLOCKS = 400
 
@@ -61,12 +62,16 @@ def test_company_and_threads_change_no_bit(folder, threads, quantize):
 
 
 def test_int8_stays_close_to_the_reference(folder):
-    """The median leaves out the positions at which rounding swapped two experts."""
+    """The median leaves out the positions at which rounding swapped two experts.
+
+    AVX2 rounds inputs about twice as coarsely as other instructions do.
+    """
     tokens = random_tokens(100)
     expected = reference_logits(folder, tokens)
     with loaded(folder, backend="cpu", quantize="int8") as model:
         errors = np.linalg.norm(all_logits(model, tokens) - expected, axis=1)
-    assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.1
+    tolerance = 0.2 if _int8_instruction() == "avx2" else 0.1
+    assert np.median(errors / np.linalg.norm(expected, axis=1)) < tolerance
 
 
 def test_leaving_at_any_moment_changes_no_bit_for_the_others(model):
