@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import Literal
 
 from tqdm.asyncio import tqdm
@@ -40,4 +39,6 @@ async def main(reviews):
 
 if len(sys.argv) != 2:
     sys.exit(__doc__)
-asyncio.run(main(Path(sys.argv[1]).read_text().splitlines()))
+with open(sys.argv[1], encoding="utf-8-sig") as file:  # Windows may begin a file with a mark.
+    reviews = [line.strip() for line in file if line.strip()]
+asyncio.run(main(reviews))

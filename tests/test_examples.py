@@ -57,8 +57,8 @@ def test_openai_client_streams_from_a_server(real_server):
 
 
 def test_batch_labels_every_line_in_order_and_survives_a_bad_one(tmp_path):
-    reviews = ["I love it, it is wonderful!", "a " * 9000, "It broke on the first day."]
-    (tmp_path / "reviews.txt").write_text("\n".join(reviews))
+    reviews = ["I love it, it is wonderful!", "a " * 9000 + "a", "It broke on the first day."]
+    (tmp_path / "reviews.txt").write_text("\r\n".join([*reviews, "", ""]), "utf-8-sig")
     rows = list(map(json.loads, run("batch.py", tmp_path / "reviews.txt").splitlines()))
     assert [row["review"] for row in rows] == reviews
     assert rows[0]["sentiment"] == "positive"

@@ -6,7 +6,7 @@ import enum
 import functools
 import json
 import pickle
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import attrs
 import jsonschema
@@ -15,7 +15,7 @@ import pytest
 
 import triolet
 from tests.fakes import FakeModel, FakeWorker, open_fake_runtime
-from triolet.runtime._input._schemas import function_schema, parse, type_schema
+from triolet.runtime._input._schemas import arguments_type, function_schema, parse, type_schema
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -50,6 +50,10 @@ class Tree:
 @dataclasses.dataclass
 class Trip:
     stops: list[AttrsCity]
+
+
+class Visit(TypedDict):
+    size: Size
 
 
 class Picky(pydantic.BaseModel):
@@ -104,6 +108,7 @@ async def test_each_kind_of_class_constrains_the_reply_and_comes_back(tiny_check
             {"stops": [{"title": "Rome", "size": "large"}]},
             Trip([AttrsCity("Rome", Size.LARGE)]),
         ),
+        (Visit, {"size": "small"}, {"size": Size.SMALL}),
         (list[DataCity], [{"title": "Rome", "size": "small"}], [DataCity("Rome", Size.SMALL)]),
     ],
 )
@@ -131,6 +136,13 @@ def test_a_function_is_described_by_its_annotations_and_docstring():
             "additionalProperties": False,
         },
     }
+
+
+def test_only_the_annotations_that_the_model_sees_need_to_exist():
+    def search(database: "Nowhere", sizes: list["Size"]) -> "Nowhere": ...  # noqa: F821
+
+    kind = arguments_type(functools.partial(search, database=None))
+    assert parse(kind, '{"sizes": ["small"]}') == {"sizes": [Size.SMALL]}
 
 
 async def test_the_arguments_of_a_call_have_the_functions_types():

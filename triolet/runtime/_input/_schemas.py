@@ -1,6 +1,6 @@
 """Turns Python's types and functions into JSON schemas, and JSON text back into their values.
 
-pydantic does the work. It knows nothing of attrs, so msgspec takes the types that pydantic refuses.
+pydantic does the work. msgspec takes what it refuses: attrs classes, and Python 3.11's `TypedDict`.
 The libraries are imported when they are first needed, which a server never does.
 """
 
@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import sys
+import types
 import typing
 from collections.abc import Callable
 from typing import Any, NotRequired
@@ -63,13 +65,14 @@ def arguments_type(function: Callable[..., Any]) -> Any:
 
     settled = function.keywords if isinstance(function, functools.partial) else {}
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
+    for name, parameter in inspect.signature(function).parameters.items():
         if name in settled:
             continue
         if parameter.kind not in _BY_NAME:
             raise TypeError(f"its parameter {name} is {parameter.kind.description}")
-        if (annotation := parameter.annotation) is parameter.empty:
+        if parameter.annotation is parameter.empty:
             raise TypeError(f"its parameter {name} has no annotation")
+        annotation = _evaluate(parameter.annotation, function)
         is_required = parameter.default is parameter.empty
         fields[name] = annotation if is_required else NotRequired[annotation]
     return TypedDict("Arguments", fields)  # type: ignore[operator]
@@ -97,12 +100,20 @@ def _converter(kind: Any) -> _Converter:
 
     try:
         adapter = pydantic.TypeAdapter(kind)
-    except pydantic.PydanticSchemaGenerationError:
+    except pydantic.PydanticUserError:
         import msgspec
 
         decoder = msgspec.json.Decoder(kind)
         return _Converter(lambda: msgspec.json.schema(kind), decoder.decode)
     return _Converter(adapter.json_schema, adapter.validate_json)
+
+
+def _evaluate(annotation: object, function: Callable[..., Any]) -> Any:
+    """Evaluate only this annotation. The function's others may exist for type checkers alone."""
+    named = inspect.unwrap(_without_partial(function))
+    names = getattr(named, "__globals__", None) or vars(sys.modules[named.__module__])
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    return typing.get_type_hints(holder, names, include_extras=True)["it"]
 
 
 def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
