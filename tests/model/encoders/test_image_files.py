@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from triolet import InvalidRequestError
 from triolet._protocol import UNLIMITED
 from triolet.model._encoders.vision import _files
-from triolet.model._encoders.vision._files import DECODE_BYTES, decode, open_image
+from triolet.model._encoders.vision._files import DECODE_BYTES, check, decode, open_image
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -267,6 +268,33 @@ def test_a_damaged_file_is_an_error_of_the_request_or_else_a_picture(format):
         except InvalidRequestError as error:
             outcomes.add(error.param)
     assert outcomes <= {True, "it"}
+
+
+def fails(read, data):
+    try:
+        read(open_image(bytes(data), "it", UNLIMITED), "it", UNLIMITED)
+    except InvalidRequestError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_the_check_of_a_jpeg_refuses_just_what_decoding_would(progressive):
+    data, rng = saved(CLEAN.reduce(8), "JPEG", progressive=progressive), random.Random(0)
+    files = [data[:length] for length in range(len(data), 0, -37)]
+    for _ in range(150):
+        files.append(damaged := bytearray(data))
+        damaged[rng.randrange(len(data))] = rng.choice([255, rng.randrange(256)])
+    refusals = [fails(decode, each) for each in files]
+    assert [fails(check, each) for each in files] == refusals
+    assert set(refusals) == {False, True}
+
+
+def test_a_photo_is_checked_without_the_memory_for_its_pixels():
+    file = open_image(saved(Image.new("RGB", (4032, 3024)), "JPEG"), "it", UNLIMITED)
+    sizes = []
+    check(file, "it", SimpleNamespace(reserve=sizes.append, pause=lambda: None))
+    assert sum(sizes) < 2 * file.width * file.height
 
 
 def test_only_the_warnings_of_our_own_calls_are_silenced():

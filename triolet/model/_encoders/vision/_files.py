@@ -6,7 +6,7 @@ import contextlib
 import io
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from math import ceil
 
@@ -26,13 +26,14 @@ from triolet.model._encoders.vision._pixels import as_shown, upright_size
 
 MAX_PIXELS = 4096 * 4096  # As decoded. A JPEG with more is decoded at 1/2, 1/4 or 1/8 of its size.
 MAX_SIDE = 65535
-DECODE_BYTES = 176 * 2**20  # The most that `open_image` or `decode` reserves for itself.
+DECODE_BYTES = 176 * 2**20  # The most that any function here reserves for itself.
 # For the keys of cached blocks. Raise the number with any change to the pixels that a file gives.
 DECODER_IDENTITY = f"1, Pillow {PIL.__version__}"
 
 _HEADER_BYTES = 2**21  # Enough for the header of nearly any file, with its color profile.
 _STRIP_BYTES = 12 * 2**20  # For a decoder's rows, a color transform, and the strips of `as_shown`.
 _PIECE_PIXELS = 2**17  # About this many are decoded between two pauses.
+_JPEG_SCALES = (1, 2, 4, 8)  # Its decoder can divide the sides by any of these.
 
 _loading = threading.Lock()  # Two requests may share a PIL image that is yet to read its file.
 
@@ -53,9 +54,17 @@ def open_image(image: object, param: str, allowance: Allowance) -> ImageFile:
         )
     reading = _Reading(param, allowance)
     with reading.guard():
-        picture, _ = _open(image, reading)
+        picture, _ = _open(image, reading, _JPEG_SCALES)
         width, height = upright_size(picture.size, picture.orientation())
         return ImageFile(image, width, height, media_type=f"image/{picture.format}".lower())
+
+
+def check(file: ImageFile, param: str, allowance: Allowance) -> None:
+    """Raise the error that `decode` would, at less cost: no picture is made for anyone to see."""
+    reading = _Reading(param, allowance)
+    with reading.guard():
+        # A JPEG is read to its end at any scale.
+        _load(file.data, reading, _JPEG_SCALES[::-1]).close()
 
 
 def decode(file: ImageFile, param: str, allowance: Allowance, then_bytes: int = 0) -> Image.Image:
@@ -70,19 +79,27 @@ def decode(file: ImageFile, param: str, allowance: Allowance, then_bytes: int = 
     """
     reading = _Reading(param, allowance)
     with reading.guard():
-        picture, needed = _open(file.data, reading)
-        reading.reserve(needed)
-        pieces = 1 + picture.width * picture.height // _PIECE_PIXELS
-        picture.decodermaxblock = min(max(len(file.data) // pieces, 256), 2**16)
-        picture.load()
+        picture = _load(file.data, reading, _JPEG_SCALES)
         shown = as_shown(picture, picture.orientation(), reading)
     picture.close()
     allowance.reserve(max(0, 4 * shown.width * shown.height + then_bytes - reading.reserved))
     return shown
 
 
-def _open(data: bytes, reading: _Reading) -> tuple[Picture, int]:
-    """Read and check the header. Also return how many more bytes it takes to decode the file."""
+def _load(data: bytes, reading: _Reading, jpeg_scales: Sequence[int]) -> Picture:
+    picture, needed = _open(data, reading, jpeg_scales)
+    reading.reserve(needed)
+    pieces = 1 + picture.width * picture.height // _PIECE_PIXELS
+    picture.decodermaxblock = min(max(len(data) // pieces, 256), 2**16)
+    picture.load()
+    return picture
+
+
+def _open(data: bytes, reading: _Reading, jpeg_scales: Sequence[int]) -> tuple[Picture, int]:
+    """Read and check the header. Also return how many more bytes it takes to decode the file.
+
+    A JPEG gets the first of *jpeg_scales* at which it is within the limits.
+    """
     format = identify(data)
     if format is None or format.open is None:
         what = f"a file of the type {format.name}" if format else "not an image of a known format"
@@ -93,7 +110,7 @@ def _open(data: bytes, reading: _Reading) -> tuple[Picture, int]:
     source.in_header = False
 
     width, height = picture.size
-    scales = (1, 2, 4, 8) if picture.format == "JPEG" else (1,)
+    scales = jpeg_scales if picture.format == "JPEG" else (1,)
     for scale in (each for each in scales if each <= min(width, height)):
         pixels = ceil(width / scale) * ceil(height / scale)
         # The decoder's own memory is free again by the time that the upright copy is made.

@@ -45,7 +45,7 @@ class LoadedVision:
 
     def check(self, file: ImageFile, param: str, allowance: Allowance) -> None:
         self._plan(file, param)
-        _files.decode(file, param, allowance)
+        _files.check(file, param, allowance)
 
     def cut(self, file: ImageFile, param: str, allowance: Allowance) -> list[Pixels]:
         views, items = self._plan(file, param), list[Pixels]()
