@@ -14,10 +14,14 @@ from typing import Any
 import attrs
 import trio
 
-# How the first bytes of JPEG, PNG, WebP, GIF, BMP, TIFF, and AVIF or HEIC files look in base64.
-_BARE = r"\\?/9j\\?/|iVBORw|UklGR|R0lGOD|Qk[0-3]|SUkq|TU0A|AAAA"
-_UNTYPED = r"data:(?:application\\?/octet-stream)?;base64,"
-IMAGE_START = re.compile(rf"data:image|(?:{_UNTYPED})?(?:{_BARE})")
+# How JPEG, PNG, WebP, GIF and TIFF files begin in base64, of which JSON may escape some characters.
+# These count under any media type, since programs often guess that wrong.
+_SURE = r'\\?/9j\\?/|_9j_|iVBORw|UklGR[^"]{6,36}XRUJQ|R0lGOD|SUkq|TU0A'
+_ANY_TYPE = r'data:[^,"]{0,200},'
+# BMP, AVIF and HEIC files begin as others do, so they count only where no type says otherwise.
+_LIKELY = r"Qk[0-3]|AAAA"
+_NO_TYPE = r"data:(?:application\\?/octet-stream)?;base64,"
+IMAGE_START = re.compile(f"data:image|(?:{_ANY_TYPE})?(?:{_SURE})|(?:{_NO_TYPE})?(?:{_LIKELY})")
 
 LEAST_LENGTH = 1024  # A shorter image is left in the text.
 _LONG_IMAGE = re.compile(rf'"(?:{IMAGE_START.pattern})[^"]{{{LEAST_LENGTH}}}'.encode())

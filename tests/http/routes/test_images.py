@@ -74,6 +74,7 @@ async def test_the_list_of_models_says_what_each_takes(site, seeing):
         (CHAT, {"type": "image_url", "image_url": {"url": b64(photo())}}),
         (CHAT, {"type": "image", "data": b64(photo()), "mimeType": "image/jpeg"}),
         (CHAT, {"type": "file", "file": {"file_data": url(photo())}}),
+        (CHAT, {"type": "file", "file": {"file_data": url(photo(), "binary/octet-stream")}}),
         (RESPONSES, {"type": "input_file", "file_data": b64(photo())}),
         (RESPONSES, {"type": "input_file", "file_data": url(photo(), "application/octet-stream")}),
         (MESSAGES, {"type": "image", "source": {"type": "url", "url": url(photo())}}),
@@ -199,9 +200,17 @@ async def test_no_url_is_fetched_and_no_file_is_opened(seeing, vision, tmp_path)
     assert not vision.checked
 
 
-async def test_a_pdf_is_still_a_placeholder_for_an_agent(seeing):
-    pdf = {"type": "input_file", "file_data": url(b"%PDF" * 1000, "application/pdf")}
-    prompt = await prompt_of(seeing, RESPONSES, as_result(RESPONSES, [pdf]))
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"%PDF", "application/pdf"),
+        (b"RIFF\0\0\0\0WAVE", "application/octet-stream"),
+        (b"\0\0\0\x18ftypmp42", "video/mp4"),
+    ],
+)
+async def test_another_file_is_still_a_placeholder_for_an_agent(seeing, start, kind):
+    file = {"type": "input_file", "file_data": url(start * 1000, kind)}
+    prompt = await prompt_of(seeing, RESPONSES, as_result(RESPONSES, [file]))
     assert "you can only read text and images" in prompt
 
 
@@ -241,6 +250,23 @@ async def test_a_body_of_photos_takes_no_more_than_is_counted_for_it(seeing, vis
     assert vision.decoded == photos
     assert len(request) > 26 * MIB
     assert peak < 2.6 * len(request)  # Twice the body, and the files that are made of it.
+
+
+@pytest.mark.parametrize(
+    ("start", "write"),
+    [
+        (b"RIFF\xff\xff\xff\0WEBP", lambda data: url(data, "None")),  # If `mimetypes` can't tell.
+        (b"", lambda data: url(data, "image/jpeg; charset=utf-8").replace(";base64", "; base64")),
+        (b"", lambda data: base64.urlsafe_b64encode(data).decode()),
+    ],
+)
+async def test_a_large_photo_may_be_labelled_and_encoded_as_a_small_one(
+    seeing, vision, start, write
+):
+    data = start + photo(size=7 * MIB)
+    part = {"type": "image_url", "image_url": write(data)}
+    await ask(seeing, CHAT, as_question(CHAT, [part]) | BRIEF)
+    assert vision.decoded == [data]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from triolet._units import MIB, format_size
 
 MAX_FILE_BYTES = 64 * MIB  # The largest PIL image makes a file of 48, which a transcript keeps.
 
-_DATA_URL = re.compile(r"\s{0,8}data:[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s{0,8}data:[^,]{0,200}; ?base64,", re.IGNORECASE)
 _SLICE = 256 * 1024  # Characters of base64 that are decoded at a time.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
