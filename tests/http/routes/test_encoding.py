@@ -10,6 +10,7 @@ from tests.fakes import open_fake_runtime
 from triolet.http import create_app
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
+ONE_PAIR = {"query": "q", "documents": ["a" * 5000]}
 
 
 @pytest.fixture
@@ -75,6 +76,15 @@ async def test_the_best_documents_come_first(mock_clock, runtime, path):
     assert (await post(runtime, path, body | {"documents": []}))[1]["results"] == []
 
 
+@pytest.mark.parametrize(("most", "num_tokens"), [(4096, 1000), (50, 50), (0, None)])
+async def test_coheres_field_cuts_a_document(mock_clock, runtime, most, num_tokens):
+    _, answer = await post(runtime, "/v2/rerank", ONE_PAIR | {"max_tokens_per_doc": most})
+    if num_tokens is None:
+        assert answer["error"]["code"] == "context_length_exceeded"
+    else:
+        assert answer["usage"]["total_tokens"] == num_tokens
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param", "cause"),
     [
@@ -84,7 +94,8 @@ async def test_the_best_documents_come_first(mock_clock, runtime, path):
         (EMBED, {"input": ["a", None]}, "input[1]", "input[1] must be a string"),
         (EMBED, {"input": ["a", "\ud800"]}, "input[1]", "lone surrogate"),
         (EMBED, {"input": [[]]}, "input[0]", "no tokens"),
-        (EMBED, {"input": [1, 257]}, "input[0]", "from 0 to 256"),
+        (EMBED, {"input": [1, 257]}, "input[0]", "from 0 to 256, but input[0] has 257; send text"),
+        (EMBED, {"input": [1, -1]}, "input[0]", "at least 0"),
         (EMBED, {"input": ["a"] * 2049}, "input", "the limit is 2048"),
         (EMBED, {"input": ["a", "x" * 1000]}, "input[1]", "maximum context length is 1000"),
         (EMBED, {"input": [1] * 1001}, "input[0]", "input[0] has 1001"),
@@ -98,6 +109,7 @@ async def test_the_best_documents_come_first(mock_clock, runtime, path):
         (RERANK, {"query": "q", "documents": "a"}, "documents", "a list"),
         (RERANK, {"query": "q", "documents": [{"image": "a"}]}, "documents[0]", "a string"),
         (RERANK, {"query": "q", "documents": ["a"], "top_n": -1}, "top_n", "at least 0"),
+        (RERANK, ONE_PAIR | {"max_tokens_per_doc": -1}, "max_tokens_per_doc", "at least"),
         (RERANK, {"query": "q" * 1000, "documents": ["a"]}, "query", "query has more"),
         (RERANK, {"query": "q" * 500, "documents": ["a" * 500]}, "documents[0]", "with the query"),
     ],

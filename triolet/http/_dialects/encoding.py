@@ -37,8 +37,8 @@ RERANK_FIELDS = _SHARED | FieldTable(
         "documents": (list,),
         "top_n": (int,),
         "return_documents": (bool,),
+        "max_tokens_per_doc": (int,),
     },
-    refused={"max_tokens_per_doc": Unsupported("use truncate to limit each pair", (0,))},
     required=("documents", "query"),
 )
 
@@ -69,6 +69,8 @@ def read_rerank(body: Body) -> TranslatedRequest:
     """The request's prompt is the documents for `Runtime.rerank`."""
     request = _read(RERANK_FIELDS, body, "documents")
     check_integer("top_n", body.get("top_n", 0), 0)
+    if num_kept := body.get("max_tokens_per_doc"):  # Cohere's clients have no other way to cut.
+        set_option(request, "truncate", num_kept, "max_tokens_per_doc")
     request.options["query"] = body["query"]
     request.prompt[:] = map(_text_of, check_list("documents", request.prompt))
     return request

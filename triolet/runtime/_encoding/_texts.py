@@ -123,7 +123,15 @@ class Texts:
         if len(ids) > self.limit and not self.truncates:
             raise self._too_long(name, f"{name} has {len(ids)}")
         last, what = self.model.splitter.vocab_size - 1, f"a token id in {name}"
-        return array("i", [check_integer(name, it, 0, last, what=what) for it in ids[: self.limit]])
+        tokens = [check_integer(name, it, 0, what=what) for it in ids[: self.limit]]
+        if (highest := max(tokens, default=0)) > last:
+            raise InvalidRequestError(
+                f"the model's token ids run from 0 to {last}, but {name} has {describe(highest)}; "
+                "send text if the ids are another model's, as LangChain does with "
+                "check_embedding_ctx_length=False",
+                name,
+            )
+        return array("i", tokens)
 
     def _fit(self, name: str, *parts: Ids) -> Sequence[Ids]:
         """Cut the ends off one text or a pair, as ``tokenizers`` does with ``longest_first``."""
