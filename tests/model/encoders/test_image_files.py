@@ -172,6 +172,15 @@ def test_a_pil_image_may_have_any_mode_and_is_not_changed(mode):
     assert (image.tobytes(), image.info) == before
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "TIFF"])
+def test_a_pil_image_must_be_read_before_its_file_is_closed(format, tmp_path):
+    CLEAN.save(path := tmp_path / "picture", format)
+    with Image.open(path) as unread, Image.open(path) as read:
+        read.load()
+    assert "whose file was closed" in refusal(unread)
+    assert (pixels(read) == pixels(path.read_bytes())).all()
+
+
 def test_floats_may_run_from_0_to_1():
     assert distance(Image.fromarray(np.asarray(GRAY, dtype=np.float32) / 255), GRAY) == 0
 

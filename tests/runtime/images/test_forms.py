@@ -61,6 +61,7 @@ async def test_every_form_of_an_image_is_the_same_image(tmp_path):
         (linked("data:image/png;base64,a*bc"), "not valid base64"),
         (linked("data:image/png;base64,abcdé"), "not valid base64"),
         (linked("data:image/png;base64,abcde"), "not valid base64"),
+        (linked(f"data:image/png;base64,{base64.b64encode(b'1')}"), "begins with \"b'MQ=='"),
         (b"bad", "not an image"),
         (b"1 cut short", "damaged"),
         ({"type": "input_audio"}, "only text and images"),

@@ -67,7 +67,9 @@ class ImagePart:
                 rest = rest[whole:]
             pieces.append(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
         except (UnicodeError, binascii.Error):
-            raise InvalidRequestError(f"{self.param} is not valid base64", self.param) from None
+            first = ascii(source.text[source.start : source.start + 16])
+            message = f"{self.param} is not valid base64; its data begins with {first}"
+            raise InvalidRequestError(message, self.param) from None
         return b"".join(pieces)
 
     def _read(self, path: Path, allowance: Allowance) -> bytes:

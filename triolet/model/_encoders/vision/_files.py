@@ -12,6 +12,7 @@ from math import ceil
 
 import PIL
 from PIL import Image
+from PIL.ImageFile import ImageFile as LazyImage
 
 from triolet._errors import InvalidRequestError
 from triolet._protocol import Allowance, ImageFile
@@ -143,6 +144,11 @@ def _make_file(image: Image.Image, reading: _Reading) -> ImageFile:
     with reading.guard():
         reading.reserve(8 * image.width * image.height + _STRIP_BYTES)
         with _loading:
+            if isinstance(image, LazyImage) and image.tile and image.fp is None:
+                raise reading.refusal(
+                    "is a PIL image whose file was closed before its pixels were read; call its "
+                    "load() while the file is open, or give the file's path"
+                )
             image.load()
         shown = as_shown(image, exif_orientation(image.info.get("exif")), reading)
         file = _Sink(reading)
