@@ -6,7 +6,7 @@ import pytest
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect
 
-from tests.http.static.chat_page import picture_file
+from tests.http.static.chat_page import ChatPage, picture_file
 
 REPLY = (
     f"<think>Hm.</think># Title\n\n{'w' * 120} [link](https://a.test)\n\n> Quoted\n\n"
@@ -73,7 +73,32 @@ def test_every_view_passes_axe_has_large_targets_and_fits(chat, server, width, s
     for name in "Settings", "Erase them now", "Rename":
         chat.press(name)
         check()
+        expect(chat.button("Cancel")).to_be_in_viewport()
         chat.press("Cancel")
+
+
+def test_on_a_phone_enter_adds_a_line_and_the_button_sends(browser, server):
+    with browser.new_context(is_mobile=True, has_touch=True) as context:
+        chat = ChatPage(context.new_page()).open(server.url)
+        chat.message.press_sequentially("a\nb")
+        chat.button("Send").tap()
+        expect(chat.reply).to_have_text("Yes.")
+        assert server.prompt == "<user>a\nb<assistant>"
+
+
+def test_the_keys_of_an_input_method_neither_send_nor_stop(chat, server):
+    server.say("Once upon a time", hold_after=4)
+    chat.message.fill("日本")
+    as_in_chromium_and_safari = {"isComposing": True}, {"keyCode": 229}
+    for details in as_in_chromium_and_safari:
+        chat.message.dispatch_event("keydown", {"key": "Enter", **details})
+    chat.send("日本語")
+    expect(chat.reply).to_have_text("Once")
+    for details in as_in_chromium_and_safari:
+        chat.message.dispatch_event("keydown", {"key": "Escape", **details})
+    server.release()
+    expect(chat.reply).to_have_text("Once upon a time")
+    expect(chat.questions).to_have_text(["日本語"])
 
 
 def test_the_keyboard_alone_asks_stops_edits_and_opens_another_chat(chat, server):
@@ -108,4 +133,4 @@ def test_the_keyboard_alone_asks_stops_edits_and_opens_another_chat(chat, server
     reach(chat.button("New chat"), "Shift+Tab")
     expect(chat.questions).to_have_count(0)
     reach(chat.titles, "Tab")
-    expect(chat.reply).to_have_text("Yes.")
+    expect(chat.reply).to_have_text("Once")

@@ -107,6 +107,13 @@ def test_a_double_click_is_one_action(chat, server):
     expect(chat.questions).to_have_text(["Go"])
     expect(chat.message).to_have_value("A draft")
 
+    chat.press("New chat")
+    chat.ask("Above")
+    chat.press("Actions for Above")
+    chat.button("Export").dblclick(delay=60)  # The next chat's link moves up to this place.
+    assert chat.page.title().startswith("Above")
+    expect(chat.questions).to_have_text(["Above"])
+
 
 @in_both_browsers
 def test_an_edited_question_is_asked_again_and_what_followed_the_old_one_is_kept(chat, server):

@@ -5,7 +5,7 @@ import random
 
 from playwright.sync_api import expect
 
-from tests.http.static.chat_page import ChatPage, in_both_browsers
+from tests.http.static.chat_page import ChatPage, in_both_browsers, picture_file
 from tests.servers import eventually
 
 
@@ -91,6 +91,26 @@ def test_chats_are_listed_renamed_and_deleted_and_nothing_goes_without_undo_or_a
     expect(chat.titles).to_have_text(["<b>First"])
 
 
+def test_a_chat_opens_and_is_exported_with_the_version_that_was_chosen_last(chat, server):
+    chat.ask("One")
+    server.say("No.")
+    chat.press("Regenerate")
+    expect(chat.reply).to_have_text("No.")
+    chat.press("Previous version")
+    chat.press("New chat")
+    assert "Yes." in chat.download(lambda: chat.act_on("One", "Export")).path().read_text()
+    chat.page.reload()
+    chat.switch_to("One")
+    expect(chat.reply).to_have_text("Yes.")
+
+
+def test_a_chat_that_is_opened_again_while_it_is_being_read_is_not_taken_for_missing(chat):
+    chat.ask("One")
+    chat.press("New chat")
+    chat.titles.evaluate("(link) => (link.click(), link.click())")
+    expect(chat.questions).to_have_text(["One"])
+
+
 def test_the_bin_keeps_a_chat_for_thirty_days(chat):
     chat.ask("One")
     chat.act_on("One", "Delete")
@@ -159,6 +179,22 @@ def test_full_storage_is_announced_and_what_waited_is_stored_once_there_is_room(
     chat.wait_until_stored()
     chat.page.reload()
     expect(chat.questions).to_have_text(["One", "Two"])
+
+
+def test_removing_a_picture_that_does_not_fit_lets_the_rest_be_stored(chat):
+    """A real quota won't do here, since Chromium may go on counting a write that it refused."""
+    chat.page.evaluate("""() => {
+        const { put } = IDBObjectStore.prototype;
+        IDBObjectStore.prototype.put = function (record) {
+            return this.name === "pictures" ? this.transaction.abort() : put.call(this, record);
+        };
+    }""")
+    chat.attach(picture_file("a.png"))
+    expect(chat.page.locator("#storage-trouble")).to_be_visible()
+    chat.message.fill("A draft")
+    chat.press("Remove a.png")
+    expect(chat.page.locator("#storage-trouble")).to_be_hidden()
+    assert [draft["text"] for draft in chat.stored("drafts")] == ["A draft"]
 
 
 def test_without_any_storage_the_page_says_so_and_works_and_exports(page, server):

@@ -30,13 +30,22 @@ def test_a_message_that_is_too_long_is_called_that_and_stays_in_the_box(chat, se
     assert server.prompt == f"<user>{'b' * 9000}<assistant>"
 
 
+def test_a_reply_that_has_no_room_to_go_on_is_not_blamed_on_a_message(chat, server):
+    server.say("a" * 1000)
+    chat.ask("b" * 16_300)
+    chat.press("Continue")
+    expect(chat.problem).to_contain_text("This chat is too long for the model to go on.")
+
+
 def test_a_refused_key_is_called_that_and_the_right_one_works(page):
     with running_fake_server(access={"api_key": "sesame"}) as server:
         chat = ChatPage(page).open(server.url)
         expect(page.locator("#pool-notice")).to_have_text("This server needs an API key.")
         chat.configure({"API key": "wrong"})
+        page.set_viewport_size({"width": 375, "height": 500})  # The dialog is taller.
         chat.send("Hi")
-        expect(page.get_by_role("dialog")).to_contain_text("The server refused this API key.")
+        reason = page.get_by_role("dialog").get_by_text("The server refused this API key.")
+        expect(reason).to_be_in_viewport()
         expect(chat.field("API key")).to_be_focused()
 
         page.keyboard.type("sesame")

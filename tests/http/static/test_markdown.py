@@ -64,6 +64,9 @@ WHOLE = {
     "a\nb | c\n- | -\nd | e": (
         "<p>a</p><table><tr><th>b</th><th>c</th></tr><tr><td>d</td><td>e</td></tr></table>"
     ),
+    "| a |\n|-|\n| `b || c` |": (
+        "<table><tr><th>a</th></tr><tr><td><code>b || c</code></td></tr></table>"
+    ),
     "|x| is its size": "<p>|x| is its size</p>",
     "[*a*](https://a.test/b_(c))": '<p><a href="https://a.test/b_(c)"><em>a</em></a></p>',
     "(http://a.test/b_c).": '<p>(<a href="http://a.test/b_c">http://a.test/b_c</a>).</p>',
@@ -93,6 +96,10 @@ NOT_MARKDOWN = [
     "+ 3",
     "|x| + |y|",
     "~5 or ~6",
+    "长*宽*高",
+    "42.",
+    "3628800. That is 10!",
+    "*",
 ]
 
 HALF_FINISHED = {

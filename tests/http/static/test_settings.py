@@ -69,6 +69,15 @@ def test_a_tab_saves_only_what_was_changed_in_it(chat, server):
     expect(chat.field("Seed")).to_have_value("7")
 
 
+def test_a_reload_asks_before_it_drops_what_was_typed_in_the_settings(chat):
+    chat.press("Settings")
+    chat.field("System prompt").fill("A long one.")
+    with chat.page.expect_event("dialog") as question:
+        chat.page.evaluate("setTimeout(() => location.reload())")
+    assert question.value.type == "beforeunload"
+    question.value.dismiss()
+
+
 @in_both_browsers
 def test_escape_cancels_and_neither_that_nor_a_reset_is_final(chat):
     chat.press("Settings")

@@ -69,7 +69,7 @@ def test_a_second_tab_watches_a_reply_and_can_stop_it_or_take_it_over(chat, serv
     expect(other.reply).to_have_text("Once upon a time")
 
 
-def test_a_tab_that_wakes_with_less_of_a_reply_does_not_replace_the_whole_one(chat):
+def test_of_two_tabs_that_end_a_reply_the_one_with_more_of_it_wins(chat):
     chat.ask("One")
     chat.wait_until_stored()
     [turn] = chat.stored("turns")
@@ -77,6 +77,11 @@ def test_a_tab_that_wakes_with_less_of_a_reply_does_not_replace_the_whole_one(ch
     chat.page.evaluate(save, turn | {"reply": "Y", "numEvents": 1, "ending": "failed"})
     assert chat.stored("turns") == [turn]
     expect(chat.reply).to_have_text("Yes.")
+
+    longer = turn | {"reply": "Yes. Really.", "numEvents": 12}
+    chat.page.evaluate(save, longer)
+    assert chat.stored("turns") == [longer]
+    expect(chat.reply).to_have_text("Yes. Really.")
 
 
 def test_deleting_a_chat_leaves_another_tab_its_draft(chat):

@@ -24,6 +24,9 @@ export function arrange(parent, nodes) {
   });
 }
 
+/** Whether a key belongs to an input method. Safari ends a composition before it reports the key that did so. */
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** Make `button` copy what `getText` returns, and say whether it did. */
 export function copyOnClick(button, getText) {
   button.addEventListener("click", async () => {

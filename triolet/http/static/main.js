@@ -4,10 +4,11 @@ import { chatInAddress, goToChat, keepInAddress, onAddressChange, turnInAddress 
 import { abortSending, askSuggestion, conversation, isBusy, moveToNewChat, sendDraft, stop } from "./chat/asking.js";
 import { bringBackDraft, cancelEditing, focusComposer, isEditing, switchDraft } from "./chat/composer.js";
 import { leaveAllReplies, pickUpAllReplies, pickUpReply } from "./chat/replies.js";
-import { byId } from "./dom.js";
+import { byId, isComposing } from "./dom.js";
 import { drawList, isListOpen, setListOpen } from "./panels/list.js";
 import { watch } from "./panels/monitor.js";
 import { clearProblem, showStorageTrouble } from "./panels/notices.js";
+import { hasUnsavedSettings } from "./panels/settings.js";
 import { tidyUp } from "./storage/chats.js";
 import { isAtRisk, onChange, onTrouble } from "./storage/database.js";
 
@@ -19,8 +20,8 @@ async function openChatInAddress() {
   clearProblem();
   switchDraft(chatId);
   drawList();
-  await conversation.open(chatId, turnInAddress());
-  if (chatId && chatId === conversation.chatId && !conversation.shown.length) leaveMissingChat();
+  const isDrawn = await conversation.open(chatId, turnInAddress());
+  if (chatId && isDrawn && !conversation.shown.length) leaveMissingChat();
 }
 
 /** The open chat has been erased, or its address came from another browser. */
@@ -37,9 +38,9 @@ function onEscape() {
   else if (isEditing()) cancelEditing();
 }
 
-/** A button often gives way to another, which the second click of a double click would press. */
+/** A button often gives way to another control, which the second click of a double click would press. */
 function ignoreSecondClick(event) {
-  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
+  if (event.detail < 2 || !event.target.closest("button, #chats a") || event.target.closest(".versions")) return;
   event.preventDefault();
   event.stopPropagation();
 }
@@ -59,7 +60,7 @@ byId("new-chat").addEventListener("click", () => {
 });
 addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || event.isComposing || event.repeat) return;
+  if (event.key !== "Escape" || isComposing(event) || event.repeat) return;
   if (!document.querySelector("dialog[open]") && !byId("find-chat").matches(":focus:not(:placeholder-shown)")) onEscape();
 });
 
@@ -69,7 +70,7 @@ onChange("chats", (id, fields) => !fields && id === conversation.chatId && leave
 // The tab that was reading the reply in view may have closed.
 setInterval(() => conversation.running && !document.hidden && pickUpReply(conversation.running), PICK_UP_MS);
 document.addEventListener("visibilitychange", watch);
-addEventListener("beforeunload", (event) => isAtRisk() && event.preventDefault());
+addEventListener("beforeunload", (event) => (isAtRisk() || hasUnsavedSettings()) && event.preventDefault());
 // A page kept for the Back button may keep its connections, and with them its blocks.
 addEventListener("pagehide", leaveAllReplies);
 addEventListener("pageshow", (event) => event.persisted && openChatInAddress().then(pickUpAllReplies));

@@ -107,9 +107,10 @@ function showRefusal(error, hasHistory, draft) {
 }
 
 function tooLong(hasHistory, draft) {
+  if (!draft) return "This chat is too long for the model to go on. Start a new chat, or edit an earlier question.";
   if (hasHistory) return "This message is too long for the room that is left in this chat.";
   const subject = setting("system").trim() ? "This message, with the system prompt," : "This message";
-  const remedy = draft?.pictures.length ? "Shorten it or remove a picture" : "Shorten it";
+  const remedy = draft.pictures.length ? "Shorten it or remove a picture" : "Shorten it";
   return `${subject} is too long for the model. ${remedy}, and send it again.`;
 }
 

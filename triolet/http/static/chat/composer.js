@@ -1,6 +1,6 @@
 // The message box. It shows one draft at a time: the chat's next message, or an edited question.
 
-import { byId, element } from "../dom.js";
+import { byId, element, isComposing } from "../dom.js";
 import { clearProblem, offerUndo, showProblem } from "../panels/notices.js";
 import { model } from "../server/model.js";
 import { readPictures } from "../storage/chats.js";
@@ -11,7 +11,7 @@ import { onFiles, readPicture, thumbnail } from "./pictures.js";
 export const CANT_SEE = "This model can’t see pictures.";
 
 const message = byId("message");
-const hasKeyboard = matchMedia("(hover: hover)").matches;
+const isTouchScreen = matchMedia("(pointer: coarse)").matches;
 let draft = new Draft({ chatId: chatInAddress(), text: message.value }); // Typing may precede the scripts.
 let attaching = Promise.resolve();
 let awaitsStoredDraft = null; // The blank draft that is shown while a stored one is looked for.
@@ -20,7 +20,7 @@ export const isEditing = () => draft.editOf !== null;
 
 /** On a phone, the focus would bring up the keyboard over the reply. */
 export function focusComposer() {
-  if (hasKeyboard) message.focus();
+  if (!isTouchScreen) message.focus();
 }
 
 /** What the box holds, once its pictures are ready, or null if it is empty. */
@@ -149,8 +149,8 @@ message.addEventListener("input", () => {
   draft.save();
 });
 message.addEventListener("keydown", (event) => {
-  // Safari ends a composition before it reports the Enter that did so, with this code.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+  // A phone has no Shift+Enter, so there Enter adds a line, and only the button sends.
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || isTouchScreen) return;
   event.preventDefault();
   if (!event.repeat) byId("composer").requestSubmit();
 });

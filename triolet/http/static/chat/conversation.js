@@ -2,6 +2,7 @@
 
 import { arrange, byId } from "../dom.js";
 import { announce } from "../panels/notices.js";
+import { rememberShown } from "../storage/chats.js";
 import { isOutdated, onChange, read } from "../storage/database.js";
 import { onProgress } from "./replies.js";
 import { followEnd } from "./scrolling.js";
@@ -43,6 +44,7 @@ export class Conversation {
     return pathTo([...this.#turns.values()], id).slice(0, -1);
   }
 
+  /** Resolves to whether the chat was drawn, which it isn't if another opening has overtaken this one. */
   open(chatId, shownId) {
     return (this.opening = this.#load(chatId, shownId));
   }
@@ -51,11 +53,12 @@ export class Conversation {
     const turns = (this.#turns = new Map());
     this.chatId = chatId;
     this.#views.clear();
-    const stored = chatId ? await read("turns", "chatId", chatId) : [];
-    if (turns !== this.#turns) return;
+    const [[chat], stored] = chatId ? await Promise.all([read("chats", "id", chatId), read("turns", "chatId", chatId)]) : [[], []];
+    if (turns !== this.#turns) return false;
     for (const turn of stored) if (!isOutdated(turn, turns.get(turn.id))) turns.set(turn.id, turn);
-    this.#draw(shownId);
+    this.#draw(shownId ?? chat?.shownId);
     followEnd(true);
+    return true;
   }
 
   /** Show a turn that this tab has just asked for. */
@@ -70,6 +73,7 @@ export class Conversation {
     const known = this.#turns.get(turn.id);
     if (turn.chatId !== this.chatId || isOutdated(turn, known)) return;
     this.#turns.set(turn.id, turn);
+    if (known?.ending) this.#views.delete(turn.id); // A view can't go on from its end.
     this.#views.get(turn.id)?.update(turn, isConnected);
     if (!known || turn.ending) this.#draw(this.#shownId);
     // A screen reader hears the reply once, whole, and not token by token.
@@ -81,6 +85,7 @@ export class Conversation {
     const index = versions.findIndex(({ id }) => id === turn.id) + step;
     followEnd(false);
     this.#draw(versions[index].id);
+    rememberShown(this.chatId, this.#shownId);
     this.#views.get(versions[index].id).button(step < 0 ? "previous" : "next").focus();
     announce(`Version ${index + 1} of ${versions.length}`);
   }

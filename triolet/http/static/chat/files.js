@@ -52,7 +52,9 @@ export async function importAll(file) {
   const grown = new Set(newTurns.map((turn) => turn.chatId));
   const chats = data.chats.filter(({ id }) => grown.has(id) || knownChats.get(id)?.deletedAt);
   for (const picture of data.pictures) save("pictures", picture);
-  for (const { id, title, updatedAt } of chats) save("chats", { id, title, updatedAt, ...knownChats.get(id), deletedAt: null });
+  for (const { id, title, updatedAt, shownId } of chats) {
+    save("chats", { id, title, updatedAt, shownId, ...knownChats.get(id), deletedAt: null });
+  }
   for (const turn of newTurns) save("turns", { ...turn, streamId: null });
   return chats.length;
 }

@@ -38,7 +38,6 @@ export class TurnView {
   }
 
   update(turn, isConnected = true) {
-    if (this.#turn.ending) return;
     this.#turn = turn;
     cancelAnimationFrame(this.#frame);
     if (turn.ending) this.#draw(isConnected);

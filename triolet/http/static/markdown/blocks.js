@@ -10,7 +10,7 @@ const MAX_LINE = 4096; // A longer line is drawn in pieces, or it alone would ma
 const MAX_DEPTH = 12;
 
 const QUOTE = /^ {0,3}>(?: |$)/; // The space tells it from ">>> 1 + 1" and ">= 5".
-const ITEM = /^([ \t]*)(?:[-*+]|(\d{1,9})[.)])(?: +|$)/;
+const ITEM = /^([ \t]*)(?:[-*+]|(\d{1,3})[.)]) +(?=\S)/; // "42." and "1989. Then" are answers, not lists.
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(.*)/;
 const INDENTED = /^(?: {4}| {0,3}\t)\s*\S/;
 const HEADING = /^ ?(#{1,6}) +(.*?)(?: +#+)? *$/s;
@@ -190,7 +190,8 @@ export class Markdown {
 
   #addRow(line) {
     const { table, alignments } = this.#leaf;
-    const texts = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((text) => text.trim());
+    const escaped = line.replace(/`[^`]*`/g, (code) => code.replace(/\\?\|/g, "\\|")); // Models forget to, in code.
+    const texts = escaped.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((text) => text.trim());
     const isHeader = !table.firstChild;
     if (!isHeader && !alignments.length && TABLE_RULE.test(line)) {
       alignments.push(...texts.map((text) => (text.endsWith(":") ? (text[0] === ":" ? "center" : "right") : "")));

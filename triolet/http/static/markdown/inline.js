@@ -68,7 +68,8 @@ function link(target, children) {
 function roles(run, before, after) {
   const isQuoted = before === after && `"'`.includes(before);
   if (isQuoted || run.length > 3 || run.startsWith("__")) return {}; // As in "*", or in __init__.
-  const isUnspaced = run[0] !== "_" && UNSPACED.test(before + after); // Such scripts show no words.
+  // Some scripts show no words. A lone mark among their letters is more likely a product than italics.
+  const isUnspaced = run.length > 1 && UNSPACED.test(before + after);
   const isBold = run === "**"; // It is rare in code, so it may also follow a label or join two words.
   return {
     opens: !NEVER_FIRST.test(after) && (isUnspaced || BEFORE_OPENER.test(before) || (isBold && ":/-".includes(before))),

@@ -25,7 +25,7 @@ const ACTIONS = {
     });
     field.select();
   },
-  export: (chat) => exportChat(chat, turnInAddress()),
+  export: (chat) => exportChat(chat, chat.id === chatInAddress() ? turnInAddress() : chat.shownId),
   delete(chat) {
     const wasOpen = chat.id === chatInAddress();
     deleteChat(chat.id);

@@ -9,6 +9,10 @@ import { clearProblem, offerUndo } from "./notices.js";
 const dialog = byId("settings");
 const form = dialog.querySelector("form");
 const fields = [...form.querySelectorAll("[name]")];
+let before = new Map(); // What each field had when the dialog opened.
+
+const readChanges = () => fields.filter((field) => field.value !== before.get(field)).map(({ name, value }) => [name, value]);
+export const hasUnsavedSettings = () => dialog.open && readChanges().length > 0;
 
 /** Open the dialog at the field `name`, if one is given, and say why if there is a `reason`. */
 export function openSettings(name, reason = "") {
@@ -23,9 +27,8 @@ export const askForKey = (reason) => openSettings("key", reason);
 
 function fillAndOpen() {
   for (const field of fields) field.value = setting(field.name);
-  const before = new Map(fields.map((field) => [field, field.value]));
-  const changes = () => fields.filter((field) => field.value !== before.get(field)).map(({ name, value }) => [name, value]);
-  openDialog(dialog, () => save(changes()), () => discard(changes()));
+  before = new Map(fields.map((field) => [field, field.value]));
+  openDialog(dialog, () => save(readChanges()), () => discard(readChanges()));
 }
 
 function save(changes) {

@@ -9,6 +9,8 @@ export const titleOf = (chat) => chat.title || "Untitled";
 export const renameChat = (id, title) => save("chats", { id, title });
 export const deleteChat = (id) => save("chats", { id, deletedAt: Date.now() });
 export const restoreChat = (id) => save("chats", { id, deletedAt: null });
+/** The chat will open with the versions that lead to the turn `shownId`. */
+export const rememberShown = (id, shownId) => save("chats", { id, shownId });
 
 /** All chats, those in the bin too, with the most recent first. */
 export async function readChats() {
@@ -23,6 +25,7 @@ export async function readPictures(ids) {
 export function addTurn(turn, isFirst) {
   const title = [...turn.question.slice(0, 1000).trim().replace(/\s+/g, " ")].slice(0, MAX_TITLE).join("");
   save("chats", { id: turn.chatId, updatedAt: turn.askedAt, deletedAt: null, ...(isFirst && { title }) });
+  rememberShown(turn.chatId, turn.id);
   save("turns", turn);
 }
 

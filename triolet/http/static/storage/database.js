@@ -5,7 +5,7 @@
 
 import { hearOtherTabs, tellOtherTabs } from "./tabs.js";
 
-// Each store's indexes. docs/guides/browser.md describes the records.
+// Each store's indexes. docs/reference/browser.md describes the records.
 const STORES = {
   chats: [],
   turns: ["chatId", "streamId", "pictureIds"],
@@ -19,6 +19,7 @@ const changeListeners = [];
 let reportTrouble = () => {};
 let connection = null;
 let flushing = null;
+let hasNewChanges = false;
 let isFailing = false;
 
 /** Call `listener` with "full" or "blocked" when a write fails, and with null when one works. */
@@ -68,8 +69,7 @@ export async function erase(chatIds) {
 
 /** A picture is stored once, however many versions of a question show it, and goes with the last. */
 export async function dropUnusedPictures() {
-  const wanted = new Set([...unsaved.values()].flatMap(({ fields }) => fields?.pictureIds ?? []));
-  for (const [key, { store, id }] of unsaved) if (store === "pictures" && !wanted.has(id)) unsaved.delete(key);
+  const wanted = picturesOfUnsaved();
   await transact("readwrite", ({ pictures, turns, drafts }) => {
     const ifUnusedBy = (records, id, action) => then(records.index("pictureIds").count(id), (uses) => uses || action());
     const drop = (id) => wanted.has(id) || ifUnusedBy(turns, id, () => ifUnusedBy(drafts, id, () => pictures.delete(id)));
@@ -77,8 +77,13 @@ export async function dropUnusedPictures() {
   }).catch(fail);
 }
 
-/** A reply only grows, and ends once. So a tab that has slept can't undo what another has received. */
-export const isOutdated = (turn, known) => Boolean(known && (known.ending || known.numEvents > turn.numEvents));
+const picturesOfUnsaved = () => new Set([...unsaved.values()].flatMap(({ fields }) => fields?.pictureIds ?? []));
+
+/** A reply only grows, so no tab can undo what another has received. Only a longer one replaces one that has ended. */
+export function isOutdated(turn, known) {
+  if (!known) return false;
+  return known.ending ? !turn.ending || turn.numEvents <= known.numEvents : turn.numEvents < known.numEvents;
+}
 
 function applied({ store, fields }, stored) {
   if (store === "turns" && fields && isOutdated(fields, stored)) return stored;
@@ -88,6 +93,7 @@ function applied({ store, fields }, stored) {
 
 function record(change) {
   unsaved.set(`${change.store}/${change.id}`, change);
+  hasNewChanges = true;
   flushing ??= Promise.resolve().then(flush);
   notify(change);
   return flushing;
@@ -99,16 +105,16 @@ function notify({ store, id, fields }) {
 
 hearOtherTabs("change", notify);
 
+/** Try to store all that waits, and again if more has changed meanwhile. */
 async function flush() {
-  try {
-    while (unsaved.size) await write([...unsaved]);
-    isFailing = false;
-    reportTrouble(null);
-  } catch (error) {
-    fail(error);
-  } finally {
-    flushing = null;
+  while (hasNewChanges) {
+    hasNewChanges = false;
+    // A picture that didn't fit, and has been removed since, must not hold up all the rest.
+    const wanted = picturesOfUnsaved();
+    for (const [key, { store, id }] of unsaved) if (store === "pictures" && !wanted.has(id)) unsaved.delete(key);
+    await write([...unsaved]).then(recover, fail);
   }
+  flushing = null;
 }
 
 async function write(batch) {
@@ -126,6 +132,11 @@ async function write(batch) {
     if (unsaved.get(key) === change) unsaved.delete(key);
     if (WATCHED.includes(change.store)) tellOtherTabs("change", change);
   }
+}
+
+function recover() {
+  isFailing = false;
+  reportTrouble(null);
 }
 
 function fail(error) {
