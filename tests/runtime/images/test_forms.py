@@ -129,6 +129,15 @@ async def test_a_conversation_keeps_an_image_as_it_was_read(tmp_path):
         assert (chat.transcript, vision.decoded) == (restored.transcript, [b"3 cat"])
 
 
+async def test_a_turn_does_not_copy_the_images_of_earlier_ones():
+    async with open_seeing_runtime(vision := FakeVision()) as runtime:
+        chat = runtime.conversation(max_tokens=1)
+        await chat.generate([DATA, "What is it?"])
+        runtime.clear_cache()
+        await chat.generate("Why?")
+    assert [each is DATA for each in vision.decoded] == [True, True]
+
+
 async def test_a_continuation_brings_its_images_to_a_runtime_that_sees_alike():
     async with open_seeing_runtime() as runtime:
         start = await runtime.prepare(user(DATA), max_tokens=20, temperature=0)

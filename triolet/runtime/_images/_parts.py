@@ -14,7 +14,7 @@ import attrs
 
 from triolet._checks import check_text, describe
 from triolet._errors import InvalidRequestError
-from triolet._protocol import Allowance
+from triolet._protocol import Allowance, ImageFile
 from triolet._units import MIB, format_size
 
 MAX_FILE_BYTES = 64 * MIB  # The largest PIL image makes a file of 48, which a transcript keeps.
@@ -105,6 +105,8 @@ def find_image(name: str, part: object) -> ImagePart | None:
         )
     if part.get("type") != "image":
         return None
+    if isinstance(file := part.get("image"), ImageFile):  # As a conversation keeps it.
+        return ImagePart(name, part, file.data)
     if "base64" in part:
         return ImagePart(name, part, Base64(check_text(f"{name}.base64", part["base64"])))
     image = next((part[key] for key in ("image", "url", "path") if key in part), None)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, Unpack
 
 from triolet._checks import check_text
 from triolet._errors import ConversationBusyError, InvalidRequestError
-from triolet._protocol import Message
+from triolet._protocol import ImageFile, Message
 from triolet.runtime._images._parts import ImagePart, as_json_part
 from triolet.runtime._input._continuation import TokenizedPrompt
 from triolet.runtime._input._messages import Part, read_messages
@@ -51,7 +51,10 @@ class Conversation:
     @property
     def transcript(self) -> list[dict[str, Any]]:
         """A copy of the messages so far, fit for JSON and for `Runtime.conversation`."""
-        return copy.deepcopy(self._messages)
+        messages = copy.deepcopy(self._messages)
+        for content in (each["content"] for each in messages if isinstance(each["content"], list)):
+            content[:] = map(_for_json, content)
+        return messages
 
     @asynccontextmanager
     async def send(self, message: Turn, **options: Unpack[Options]) -> AsyncIterator[Stream]:
@@ -80,10 +83,8 @@ class Conversation:
 
         def remember(reply: Choice, start: TokenizedPrompt) -> None:
             # An image is kept as it was read, since its file may change or go away.
-            files = {
-                image.param: (image.file.data, image.file.media_type) for image in start.images
-            }
-            kept = _with_parts(messages, lambda image: as_json_part(*files[image.param]))
+            parts = {image.param: {"type": "image", "image": image.file} for image in start.images}
+            kept = _with_parts(messages, lambda image: parts[image.param])
             answer = reply.as_message()
             if options.get("continue_final_message"):
                 answer["content"] = _extended(kept.pop()["content"], answer["content"])
@@ -128,6 +129,12 @@ def _with_parts(
         else {**each, "content": [*map(write, each["content"])]}
         for each in messages
     ]
+
+
+def _for_json(part: object) -> object:
+    """Base64 is made only on demand, since making it holds up every other request."""
+    file = part.get("image") if isinstance(part, dict) else None
+    return as_json_part(file.data, file.media_type) if isinstance(file, ImageFile) else part
 
 
 def _extended(content: str | list[Any], more: str) -> str | list[Any]:
