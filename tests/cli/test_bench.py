@@ -106,7 +106,7 @@ def test_it_speaks_tls_checks_the_certificate_and_finds_the_model(tmp_path, monk
 @pytest.mark.parametrize(
     ("url", "port", "root"),
     [
-        ("localhost:8000", 8000, "/v1"),
+        (" localhost:8000/ ", 8000, "/v1"),
         ("http://[::1]/v1/", 80, "/v1"),
         ("https://example.com/a b/v1/chat/completions", 443, "/a%20b/v1"),
         ("https://example.com/v1beta/openai", 443, "/v1beta/openai"),

@@ -68,3 +68,5 @@ def test_a_bad_flag_is_an_error_before_the_model_is_looked_for():
     assert (status, notes) == (1, "Error: --top-p must be a number from 0 to 1, not 2.0\n")
     status, _, notes = pipe("", "no/such-model", "--image", "gone.png")
     assert (status, "'gone.png' does not exist" in notes) == (2, True)
+    status, _, notes = pipe("", "no/such-model", "Why is the sky blue?")
+    assert (status, "give a message as --prompt" in notes) == (2, True)

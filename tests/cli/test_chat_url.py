@@ -59,11 +59,12 @@ def test_a_paste_is_one_message_and_history_outlives_the_session(server, tmp_pat
         for keys, message in [
             (pasted("/bye\r\n\r\n\tdef é():\r"), "/bye\n\n\tdef é():"),
             ("not marked\r\n\r\n\tas a paste", "not marked\n\n\tas a paste"),
+            ("// not marked\r\tint x;", "// not marked\n\tint x;"),
             (f"one{ALT_ENTER}two", "one\ntwo"),
         ]:
             assert terminal.enter(keys) == "Yes."
             assert server.chats[-1][-1] == message
-        assert len(server.chats[-1]) == 5
+        assert len(server.chats[-1]) == 7
         terminal.send("/bye")
         assert terminal.process.wait(60) == 0
 
@@ -155,6 +156,11 @@ def test_a_prompt_takes_all_that_is_piped_however_it_was_saved(server):
     for data, cause in [("Hi".encode("utf-16"), "UTF-16"), ("x" * 5000, "context length is 4096")]:
         status, output, notes = ask(data, "--url", server.url, "-p", "-")
         assert (status, output, cause in notes) == (1, "", True)
+
+
+def test_a_prompt_needs_no_standard_input(server):
+    chat = [*CHAT, "--url", server.url, "--api-key=sesame", "-p", "Hi"]
+    assert subprocess.check_output(["sh", "-c", '"$@" <&-', "sh", *chat]) == b"Yes.\n"
 
 
 def test_a_reader_that_leaves_ends_the_chat_quietly_and_frees_the_request(server):

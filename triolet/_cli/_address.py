@@ -26,6 +26,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str) -> Address:
+        url = url.strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)

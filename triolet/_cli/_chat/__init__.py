@@ -33,7 +33,7 @@ from triolet._settings import (
 from triolet.runtime._input._options import Options, read_reply_options
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})  # To refuse them with a remedy.
 @click.argument("model", required=False)
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this, with what is piped, and leave.")
 @click.option(
@@ -66,6 +66,7 @@ def chat(prompt: str | None, images: tuple[Path, ...], no_history: bool, **flags
     _check_combination(flags)
     # Until a person has a prompt, Ctrl-C ends the process: compiling can't be cancelled.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.stdin = sys.stdin or io.StringIO()  # A service may be started with it closed.
     for file in sys.stdin, sys.stdout:
         if isinstance(file, io.TextIOWrapper):
             file.reconfigure(errors="replace")
@@ -87,6 +88,10 @@ def chat(prompt: str | None, images: tuple[Path, ...], no_history: bool, **flags
 
 
 def _check_combination(flags: Mapping[str, Any]) -> None:
+    if extra := click.get_current_context().args:
+        raise click.UsageError(
+            f'unexpected argument {extra[0]!r}; give a message as --prompt "TEXT", with its quotes'
+        )
     if flags["url"] is None:
         if flags["api_key"] is not None:
             raise click.UsageError("--api-key is for a server; name one with --url")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -28,8 +30,7 @@ def open_editor(commands: Iterable[str], *, keeps_history: bool) -> PromptSessio
     keys.add("enter")(_send_or_break_line)
     keys.add("c-j")(_send_or_break_line)
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    is_message = ~Condition(lambda: get_app().current_buffer.text.startswith("/"))
-    keys.add("tab", filter=is_message)(lambda event: event.current_buffer.insert_text("\t"))
+    keys.add("tab", filter=~_has_command)(lambda event: event.current_buffer.insert_text("\t"))
     return PromptSession(
         ">>> ",
         multiline=True,
@@ -40,9 +41,16 @@ def open_editor(commands: Iterable[str], *, keeps_history: bool) -> PromptSessio
         complete_while_typing=False,
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_suspend=True,
+        input_processors=[TabsProcessor(char1=" ", char2=" ")],  # Or a tab would show as ^I.
         # If replies go to a file, the line is drawn on standard error.
-        output=None if sys.stdout.isatty() else create_output(always_prefer_tty=True),
+        output=None if sys.stdout.isatty() else create_output(sys.__stderr__),
     )
+
+
+@Condition
+def _has_command() -> bool:
+    """A message may begin with a slash too, as a path or a comment in C does."""
+    return bool(re.fullmatch(r"/[a-z?]*( .*)?", get_app().current_buffer.text))
 
 
 def _send_or_break_line(event: KeyPressEvent) -> None:
@@ -56,7 +64,7 @@ def _send_or_break_line(event: KeyPressEvent) -> None:
     if event.data == "\r" and waiting and waiting[0].key == Keys.ControlJ:
         waiting.popleft()
     has_more = any(_is_text(each.key) for each in waiting)
-    if has_more and not event.current_buffer.text.startswith("/"):
+    if has_more and not _has_command():
         event.current_buffer.insert_text("\n")
     else:
         event.current_buffer.validate_and_handle()
