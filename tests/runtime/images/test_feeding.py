@@ -1,7 +1,9 @@
 """Images are encoded when they are needed and no more often, and leaving stops that."""
 
 import random
+import struct
 from array import array
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +11,7 @@ import trio
 import trio.testing
 
 import triolet
-from tests.fake_vision import NUM_LAYERS, FakeVision, open_seeing_runtime
+from tests.fake_vision import NUM_LAYERS, FakeTile, FakeVision, open_seeing_runtime
 from tests.fakes import IMAGE, FakeModel, FakeWorker, expected_tokens, fake_logprob
 from tests.runtime.images.test_forms import user
 from tests.runtime.request.test_leaving import (
@@ -21,6 +23,7 @@ from tests.runtime.request.test_leaving import (
 from triolet._protocol import Embedded, ImageLayout, Tile
 from triolet._settings import RuntimeSettings
 from triolet.runtime._cache import _tails
+from triolet.runtime._cache.tiers._format import Format
 from triolet.runtime._cache.tiers._tiers import open_storage
 from triolet.runtime._images._feeding import MAX_OPEN_IMAGES
 from triolet.runtime._images._placing import PromptImage
@@ -237,18 +240,45 @@ async def test_a_crowd_in_a_small_pool_gets_the_replies_it_would_get_alone(block
         assert runtime.statistics().requests.failed == 0
 
 
+async def restart_and_count_tiles(folder, blocks_per_state, vision, *parts):
+    worker, settings = quick_worker(64, blocks_per_state), RuntimeSettings(cache_dir=folder)
+    with open_storage(settings, b"model", worker.model.block_bytes) as storage:
+        async with open_seeing_runtime(vision, worker, storage=storage) as runtime:
+            await ask(runtime, vision, *parts)
+    return len(vision.encoded)
+
+
 @both_kinds
 async def test_a_tier_knows_an_image_by_its_file_and_by_the_tower(blocks_per_state, tmp_path):
-    async def restart_and_ask(image, identity):
-        vision, worker = FakeVision(identity=identity), quick_worker(64, blocks_per_state)
-        with open_storage(
-            RuntimeSettings(cache_dir=tmp_path), b"model", worker.model.block_bytes
-        ) as storage:
-            async with open_seeing_runtime(vision, worker, storage=storage) as runtime:
-                await ask(runtime, vision, image, "What is in this picture?")
-        return len(vision.encoded)
+    count, question = partial(restart_and_count_tiles, tmp_path, blocks_per_state), "What is in it?"
+    assert await count(FakeVision(identity=b"one"), b"3 cat", question) == 3
+    assert await count(FakeVision(identity=b"one"), b"3 cat", question) == 0
+    assert await count(FakeVision(identity=b"one"), b"3 dog", question) == 3
+    assert await count(FakeVision(identity=b"two"), b"3 cat", question) == 3
 
-    assert await restart_and_ask(b"3 cat", b"one") == 3
-    assert await restart_and_ask(b"3 cat", b"one") == 0
-    assert await restart_and_ask(b"3 dog", b"one") == 3
-    assert await restart_and_ask(b"3 cat", b"two") == 3
+
+@both_kinds
+@pytest.mark.parametrize("grid", [(4, 5), (2, 3)])
+async def test_another_question_after_a_restart_encodes_nothing(blocks_per_state, grid, tmp_path):
+    count = partial(restart_and_count_tiles, tmp_path, blocks_per_state)
+    for length in range(16):
+        assert await count(FakeVision(*grid), "t" * length, b"4 cat", "What is it?") == 4
+        assert await count(FakeVision(*grid), "t" * length, b"4 cat", "Where?") == 0
+
+
+async def test_a_tail_that_a_tier_has_lost_is_stored_again(tmp_path):
+    count = partial(restart_and_count_tiles, tmp_path, 0)
+    await count(FakeVision(), b"3 cat", "a")
+    # The image's last tile ends at position 69, so the tail has five positions, of one number each.
+    shape = struct.pack("<HH", 0b11111, 1)
+    [file] = (it for it in tmp_path.glob("*/*") if it.read_bytes()[20:24] == shape)
+    embeddings = array("f", FakeTile(b"3 cat", 2, 20).values[-5:]).tobytes()
+    assert file.read_bytes()[24:] == embeddings.ljust(60, b"\0")
+    file.unlink()
+    assert [await count(FakeVision(), b"3 cat", question) for question in "bc"] == [1, 0]
+
+
+def test_a_tail_that_is_larger_than_a_block_is_not_stored():
+    form = Format(b"model", block_bytes=64)
+    sizes = [size for size in range(20) if form.can_hold((Embedded(0, 1, array("f", [1] * size)),))]
+    assert sizes == list(range(1, 16))

@@ -69,6 +69,25 @@ async def test_on_the_cpu_no_score_depends_on_chunks_or_the_cache(model_type, tm
     assert scores[0] == scores[1] == scores[2]
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_5"])
+async def test_a_new_question_needs_no_tower_after_a_restart(model_type, tmp_path, passes):
+    save_vision_model(model_type, model := tmp_path / "model")
+
+    async def ask(runtime, question, **options):
+        messages = [user(picture(0), question)]
+        reply = await runtime.generate(messages, logprobs=0, **GREEDY, **options)
+        return [each.logprob for each in reply.logprobs]
+
+    settings = {"backend": "cpu", "cache_dir": tmp_path / "cache", "cache_timeout": 60}
+    async with triolet.open_runtime(model, **settings) as runtime:
+        await ask(runtime, "What is this?")
+        expected = await ask(runtime, "Why?", cache_salt="another")
+    async with triolet.open_runtime(model, **settings) as runtime:
+        passes.clear()
+        assert await ask(runtime, "Why?") == expected
+    assert not passes
+
+
 async def test_a_spelled_image_token_stays_text(tmp_path):
     reference = save_vision_model("qwen2_vl", tmp_path)
     image_token = reference.model.config.image_token_id

@@ -34,6 +34,10 @@ class Supply:
     def image_at(self, position: int) -> PromptImage:
         return self.images[bisect.bisect_right(self.images, position, key=lambda it: it.end)]
 
+    def has_tail_at(self, position: int) -> bool:
+        """Whether an image that starts in an earlier block ends in the one that begins here."""
+        return any(it.start < position == it.last_boundary < it.end for it in self.images)
+
     def first_lacking(self, start: int) -> int | None:
         """Return the first position from *start* on that needs an embedding and has none."""
         for tile in self._tiles[bisect.bisect_right(self._tiles, start, key=lambda it: it.end) :]:

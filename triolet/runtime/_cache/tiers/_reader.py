@@ -1,6 +1,7 @@
 """One request's read: the longest run of its blocks that the tiers have between them.
 
 On a hybrid the run ends at a snapshot, whose pieces are read as if they were its last blocks.
+If the run ends just before an image does, that image's tail is read too.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ import attrs
 import trio
 
 from triolet._nurseries import unwrap_lone_exception
-from triolet._protocol import Ids
+from triolet._protocol import BLOCK_TOKENS, Ids
 from triolet.runtime._cache._lease import Claim, Lease
 from triolet.runtime._cache._state_lease import StateLease
-from triolet.runtime._cache.tiers._format import Format
+from triolet.runtime._cache.tiers._format import Format, unpack_tail
 from triolet.runtime._cache.tiers._search import SnapshotSearch
 from triolet.runtime._cache.tiers._tier import Tier
 from triolet.runtime._engine._engine import Engine
@@ -52,6 +53,10 @@ class Reader:
             A fetch is abandoned, which is safe because it has no access to the pool. Whatever was
             fetched and not copied in is dropped.
         """
+        await self._restore_blocks(sequence)
+        await self._restore_tail(sequence)
+
+    async def _restore_blocks(self, sequence: Sequence) -> None:
         lease, tokens = sequence.lease, sequence.reusable_tokens()
         claim, digests = lease.claim(tokens)
         first = next(digests, None)
@@ -70,6 +75,15 @@ class Reader:
             async with self._lanes:
                 if sequence.is_seated and await self._read(lease, tokens, *make_claim()):
                     return
+
+    async def _restore_tail(self, sequence: Sequence) -> None:
+        lease, start = sequence.lease, BLOCK_TOKENS * len(sequence.lease.shared)
+        if not (sequence.supply and sequence.supply.has_tail_at(start)) or lease.find_tail():
+            return
+        node, patience = lease.shared[-1], {tier: tier.timeout for tier in self._tiers}
+        async with self._lanes:
+            for block, _ in await self._fetch([self._form.tail_key(node.digest)], patience):
+                self._engine.scheduler.cache.keep_tail(node, unpack_tail(block, start))
 
     async def _read(
         self, lease: Lease, tokens: Ids, unread: Claim, digests: Iterator[bytes]

@@ -2,6 +2,8 @@
 
 The queue holds no data: it is the cache's own blocks, which a request may evict at any time. One
 batch at a time is copied out of the pool.
+
+A node that has an image's tail has two values, and counts as missing if the tier lacks either.
 """
 
 from __future__ import annotations
@@ -9,12 +11,13 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NoReturn
 
 import attrs
 import trio
 
+from triolet.runtime._cache._tails import Tail
 from triolet.runtime._cache._trie import Node, PrefixCache
 from triolet.runtime._cache.tiers._format import Format, block_of, seal
 from triolet.runtime._cache.tiers._tier import Tier
@@ -117,18 +120,28 @@ class Writer:
         return [node for node, state in front if state == is_missing][:most]
 
     async def _refresh(self, nodes: list[Node]) -> bool:
-        used_at, tick_off = self._begin(nodes)
+        used_at, _, tick_off = self._begin(nodes)
         result = await self._tier.write(lambda: self._tier.store.touch(used_at))
         if result:
-            tick_off(result[0])
+            tick_off(used_at.keys() - itertools.compress(used_at, result[0]))
         return bool(result)
 
     async def _store(self, nodes: list[Node]) -> bool:
         if not nodes:
             return True
-        used_at, tick_off = self._begin(nodes)
+        used_at, tails, tick_off = self._begin(nodes)
+        if not await self._put_blocks(nodes, used_at):
+            return False
+        # These come second, so that no more than one batch is held at a time.
+        values = {key: self._form.pack_tail(tail) for key, tail in tails.items()}
+        if values and not await self._put(values, used_at):
+            return False
+        tick_off(())
+        return True
+
+    async def _put_blocks(self, nodes: list[Node], used_at: dict[str, float]) -> bool:
         started = time.thread_time()
-        values = {key: bytearray(self._form.value_bytes) for key in used_at}
+        values = {self._form.key(node.digest): bytearray(self._form.value_bytes) for node in nodes}
         self._tier.cpu_seconds += time.thread_time() - started
         try:
             # Copies and steps run in order, so even a block that is evicted now is read intact.
@@ -138,7 +151,9 @@ class Writer:
         except Exception as error:
             self._tier.note_failure("write", repr(error))
             return False
+        return await self._put(values, used_at)
 
+    async def _put(self, values: dict[str, bytearray], used_at: dict[str, float]) -> bool:
         def put() -> None:
             for key, value in values.items():
                 seal(key, value)
@@ -146,22 +161,28 @@ class Writer:
 
         if not await self._tier.write(put):
             return False
-        self._tier.counts["stored"].inc(len(nodes))
-        tick_off([True] * len(nodes))
+        self._tier.counts["stored"].inc(len(values))
         return True
 
-    def _begin(self, nodes: list[Node]) -> tuple[dict[str, float], Callable[[list[bool]], None]]:
-        """Return the nodes' keys and last uses, and a function to tell which the tier has."""
+    def _begin(
+        self, nodes: list[Node]
+    ) -> tuple[dict[str, float], dict[str, Tail], Callable[[Container[str]], None]]:
+        """Return the last uses and the tails by key, and a function to tell which keys it lacks."""
         now, backlog = trio.current_time(), self._tier.backlog.nodes
         if abs(time.time() - now - self._epoch) > 0.5:  # Or jitter would outweigh the depths.
             self._epoch = time.time() - now
         uses = [node.used_at for node in nodes]
+        keys, tails = {node: [self._form.key(node.digest)] for node in nodes}, {}
+        for node in nodes:
+            if self._form.can_hold(tail := self._cache.tails.find(node)):
+                keys[node].append(key := self._form.tail_key(node.digest))
+                tails[key] = tail
 
-        def tick_off(present: list[bool]) -> None:
-            for node, used_at, is_present in zip(nodes, uses, present, strict=True):
+        def tick_off(missing: Container[str]) -> None:
+            for node, used_at in zip(nodes, uses, strict=True):
                 if node not in backlog:  # It has been evicted meanwhile.
                     continue
-                if not is_present:
+                if any(key in missing for key in keys[node]):
                     backlog[node] = True
                     continue
                 del backlog[node]
@@ -173,4 +194,4 @@ class Writer:
                 self._epoch + (now if node.holders else node.used_at) - node.depth * DEPTH_SECONDS
             )
 
-        return {self._form.key(node.digest): last_use(node) for node in nodes}, tick_off
+        return {key: last_use(node) for node in nodes for key in keys[node]}, tails, tick_off
