@@ -14,7 +14,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar, Unpack
 
 import triolet
 from triolet._bridge._portal import Call, Job, Portal
@@ -110,6 +110,13 @@ class _OpeningStream(AbstractAsyncContextManager["Stream", None]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await _leave(self._stay, error)
+
+    if not TYPE_CHECKING:  # Or it would pass for an iterable.
+
+        def __aiter__(self) -> NoReturn:
+            raise TypeError(
+                "open the stream first: `async with ... as stream`, then iterate over that"
+            )
 
 
 def _awaited(

@@ -114,6 +114,11 @@ class _OpeningStream(AbstractContextManager["Stream", None]):
         else:
             _leave(self._stay, error)
 
+    if not TYPE_CHECKING:  # Or it would pass for an iterable.
+
+        def __iter__(self) -> NoReturn:
+            raise TypeError("open the stream first: `with ... as stream`, then iterate over that")
+
 
 def _blocking(
     method: Callable[Concatenate[Target, P], Awaitable[T]],

@@ -277,3 +277,10 @@ async def test_a_failed_or_cancelled_load_leaves_no_thread(tiny_checkpoint, tmp_
     loading.cancel()
     with pytest.raises(asyncio.CancelledError):
         await loading
+
+
+@under_asyncio
+async def test_iterating_without_a_with_says_what_to_write():
+    async with open_for_asyncio() as runtime:
+        with pytest.raises(TypeError, match=r"`async with \.\.\. as stream`"):
+            aiter(runtime.stream(PROMPT))

@@ -33,6 +33,11 @@ def texts(runtime):
             yield chunk.text
 
 
+def test_iterating_without_a_with_says_what_to_write():
+    with open_for_sync() as runtime, pytest.raises(TypeError, match=r"`with \.\.\. as stream`"):
+        list(runtime.stream(PROMPT))
+
+
 def test_many_threads_share_a_runtime():
     def ask(number):
         with runtime.stream([97, number], max_tokens=70, temperature=0) as stream:

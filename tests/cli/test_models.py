@@ -81,6 +81,15 @@ def test_half_a_download_is_listed_with_its_cause_and_can_be_deleted_alone(hub):
     assert [row[1::2] for row in listed()] == [["main", "yes"]]
 
 
+def test_a_model_that_has_lost_a_file_can_be_deleted_whole(hub, tmp_path):
+    run("pull", "test/model")
+    [weights] = tmp_path.glob("**/snapshots/*/model.safetensors")
+    weights.resolve().unlink()
+    assert "is damaged" in run("rm", "test/model", "--revision", "main", status=1)
+    assert "Deleted test/model" in run("rm", "test/model")
+    assert not weights.parents[2].exists()
+
+
 def test_each_quantization_is_a_model_of_its_own(hub, tiny_checkpoint, tmp_path):
     repo = hub.commits[MAIN] = tmp_path / "repo"
     (repo / "Q8_0").mkdir(parents=True)

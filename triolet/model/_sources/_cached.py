@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def delete_cached(name: str, revision: str | None) -> int:
     """
     cache, (repo_id, has_quant, quant) = _scan(), name.partition(":")
     repos = [it for it in cache.repos if (it.repo_type, it.repo_id) == ("model", repo_id)]
+    folder = Path(
+        huggingface_hub.constants.HF_HUB_CACHE, "--".join(["models", *repo_id.split("/")])
+    )
+    if not repos and folder.is_dir():  # The library leaves a damaged repository out.
+        if has_quant or revision is not None:
+            raise StartupError(f"{folder} is damaged; delete all of it with `triolet rm {repo_id}`")
+        return _delete_folder(folder)
     revisions = [each for repo in repos for each in _matching_revisions(repo, revision)]
     files = [file for each in revisions for file in _files_of_quant(each, quant)]
     if not (files if has_quant else revisions):
@@ -68,6 +76,15 @@ def delete_cached(name: str, revision: str | None) -> int:
     if any(path.exists() for path in plan.repos | plan.snapshots):  # The library only warns.
         raise StartupError(f"can't delete {name}; check the permissions of {repos[0].repo_path}")
     return plan.expected_freed_size
+
+
+def _delete_folder(folder: Path) -> int:
+    try:
+        size = sum(file.lstat().st_size for file in folder.glob("blobs/*"))
+        shutil.rmtree(folder)
+    except OSError as error:
+        raise StartupError(f"can't delete {folder}: {error}") from None
+    return size
 
 
 def _scan() -> HFCacheInfo:

@@ -40,7 +40,7 @@ class Admission:
         if len(self._requests) >= limit and self._count_queued() >= limit:
             raise OverloadedError(
                 f"the queue is full, with {limit} requests running or waiting; retry shortly, or "
-                "raise --max-waiting (max_waiting= in Python)"
+                "raise --max-waiting (in Python, max_waiting= or wait_for_room=True)"
             )
         with self._buffers.open_account() as account:
             self._requests.add(request)
