@@ -138,6 +138,22 @@ def test_a_function_is_described_by_its_annotations_and_docstring():
     }
 
 
+def test_a_parameter_may_be_described_by_a_pydantic_field():
+    def search(
+        query: str = pydantic.Field(description="What to find."),
+        count: int = pydantic.Field(5, le=9),
+    ): ...
+
+    parameters = function_schema(search)["function"]["parameters"]
+    assert parameters["required"] == ["query"]
+    assert parameters["properties"] == {
+        "query": {"type": "string", "description": "What to find."},
+        "count": {"type": "integer", "default": 5, "maximum": 9},
+    }
+    # The default must be passed, or the function would get the field itself.
+    assert parse(arguments_type(search), '{"query": "a"}') == {"query": "a", "count": 5}
+
+
 def test_only_the_annotations_that_the_model_sees_need_to_exist():
     def search(database: "Nowhere", sizes: list["Size"]) -> "Nowhere": ...  # noqa: F821
 

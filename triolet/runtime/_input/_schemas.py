@@ -13,7 +13,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, NotRequired
+from typing import Annotated, Any, NotRequired
 
 import attrs
 
@@ -61,6 +61,7 @@ def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
 
 def arguments_type(function: Callable[..., Any]) -> Any:
     """A `TypedDict` of a function's parameters, apart from those that `functools.partial` set."""
+    from pydantic.fields import FieldInfo
     from typing_extensions import TypedDict  # pydantic refuses the one of Python 3.11.
 
     settled = function.keywords if isinstance(function, functools.partial) else {}
@@ -74,6 +75,8 @@ def arguments_type(function: Callable[..., Any]) -> Any:
             raise TypeError(f"its parameter {name} has no annotation")
         annotation = _evaluate(parameter.annotation, function)
         is_required = parameter.default is parameter.empty
+        if isinstance(field := parameter.default, FieldInfo):  # As in `city: str = Field(...)`.
+            annotation, is_required = Annotated[annotation, field], field.is_required()
         fields[name] = annotation if is_required else NotRequired[annotation]
     return TypedDict("Arguments", fields)  # type: ignore[operator]
 
