@@ -28,7 +28,8 @@ from tests.vision_checkpoints import save_vision_model
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZES = {
-    "tiny": Size(5000, 8, "1088MiB", 0.1, 0, "--threads 1", checkpoint="tiny"),
+    # The tiny model's blocks are so small that they would expire before they filled the pool.
+    "tiny": Size(5000, 8, "1088MiB", 0.1, 0, "--threads 1 --cache-size 2MiB", checkpoint="tiny"),
     "real": Size(200, 4, "1856MiB", 2, 0, "--max-image-tokens 64", checkpoint="real"),
 }
 WAYS = {"stay": 60, "close": 20, "reset": 6, "half-close": 6, "deadline": 8}
