@@ -11,6 +11,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize
 from sentence_transformers.sentence_transformer.modules import Pooling
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import triolet
 from tests.model.encoders.checkpoints import (
@@ -27,6 +28,16 @@ from triolet.model._encoders._loading import open_encoder
 
 TEXTS = ["a b c", "", "g " * 7, "A zebra b", "a b c d e f g " * 500, "d [SEP] e"]
 PROMPTS = {"query": "query: ", "document": "passage: "}
+
+
+class OperationLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.operations.add(operation)
+        return operation(*args, **kwargs or {})
 
 
 def open_runtime(folder, **settings):
@@ -62,6 +73,9 @@ async def test_vectors_are_the_librarys_and_passes_keep_to_their_memory(tmp_path
                 network.encode(items, lambda: pauses.append(None))  # noqa: B023
             assert meter.peak_bytes < network.pass_bytes(len(lengths) * lengths[0])
             assert len(pauses) >= 2 * 4  # Each of the two layers has at least four matrices.
+        with OperationLog() as log:
+            network.encode(items, lambda: None)
+    assert torch.ops.aten.gelu.default not in log.operations  # It keeps a kernel for each shape.
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet"])

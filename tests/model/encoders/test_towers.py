@@ -221,10 +221,12 @@ def test_a_pass_within_a_pause_or_a_pass_that_was_left_changes_no_bit(saved, mod
     assert vision.tower.encode([first], nothing) == alone
 
 
-def test_a_cpu_without_bfloat16_or_onednn_gets_the_same_embeddings(saved, monkeypatch):
-    reference, image = saved("qwen3_5"), noise(100, 70)
-    expected = reference.prompt([user(image)]).embeddings()
-    for features in {"avx2": True}, {}:
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen2_5_vl", "qwen3_5"])
+def test_each_kind_of_cpu_gets_the_same_embeddings(saved, monkeypatch, model_type):
+    """These three multiply in integers, by oneDNN, and by PyTorch's usual product."""
+    reference, image = saved(model_type), noise(100, 70)
+    expected = reference.prompt([user(image)]).embeddings().reshape(-1, 48)
+    for features in {"avx2": True}, {"avx2": True, "avx512_f": True}, {}:
         monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
         error = embed(load(reference.folder, DEFAULT), image) - expected
         assert np.linalg.norm(error) < 0.01 * np.linalg.norm(expected)

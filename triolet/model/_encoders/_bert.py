@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triolet.model._encoders._matrices import Arithmetic, Matrix
+from triolet.model._encoders._matrices import Arithmetic, make_matrix
 from triolet.model._encoders._pauses import cut, pause
 
 _LAYER_CLASSES = "BertLayer", "RobertaLayer", "XLMRobertaLayer", "MPNetLayer"
@@ -45,7 +45,7 @@ class _Batched(nn.Module):
 
     def __init__(self, linear: Any, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self.matrix = Matrix(linear.weight.data, linear.bias.data, arithmetic)
+        self.matrix = make_matrix(linear.weight.data, linear.bias.data, arithmetic)
         self.result_type = torch.float32
         self._piece_rows = arithmetic.piece_rows
 

@@ -20,7 +20,7 @@ from triolet._units import MIB
 from triolet.model._backends.transformers._weights import load_weights
 from triolet.model._encoders import _bert
 from triolet.model._encoders._crew import Crew
-from triolet.model._encoders._matrices import Arithmetic, compile_kernels, fastest_host_type
+from triolet.model._encoders._matrices import Arithmetic, fastest_host_type, settle_kernels
 from triolet.model._encoders._network import VALUE_BYTES, choose_attention
 from triolet.model._encoders._pauses import pausing_with
 from triolet.model._encoders._pipeline import Pipeline, read_pipeline
@@ -92,7 +92,7 @@ class EncoderCheckpoint:
             )
             _bert.replace_matrices(weights, self.arithmetic)
             with pausing_with(check_cancelled):
-                compile_kernels(weights, self.arithmetic.crew)
+                settle_kernels(weights, self.arithmetic)
             network.attach(weights)
             sample = self._splitter.sample
             batch = [sample] * max(1, network.batch_tokens // len(sample))

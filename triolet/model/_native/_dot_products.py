@@ -62,6 +62,18 @@ def dot_bfloat16(b: Any, total: Any, w: Any, x: Any) -> Any:
     return total
 
 
+def dot_int16(b: Any, total: Any, w: Any, x: Any) -> Any:
+    """Add to each lane the two products of the 16-bit integers in its words."""
+    if "avx2" in CPU_FEATURES:
+        shorts, words = ir.VectorType(I16, 16), ir.VectorType(I32, 8)
+        pairs = zip(b.split(w, 8), b.split(x, 8), strict=True)
+        sums = [b.invoke("llvm.x86.avx2.pmadd.wd", words, *b.all_as(shorts, it)) for it in pairs]
+        return b.add(total, b.join(sums))
+    for up in words_of(16), words_of(0):
+        total = b.add(total, b.mul(*(b.ashr(b.shl(it, up), words_of(16)) for it in (w, x))))
+    return total
+
+
 def _int8_instruction() -> str:
     return next((name for name in _INT8_REGISTER_LANES if name in CPU_FEATURES), "")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from numba.core import cgutils, types
 
-from triolet.model._native._dot_products import INT8_LINES, dot_bfloat16, dot_int8, widen
+from triolet.model._native._dot_products import INT8_LINES, dot_bfloat16, dot_int8, dot_int16, widen
 from triolet.model._native._jit import CPU_FEATURES, inline
 from triolet.model._native._llvm import FLOATS, I8, I32, I64, WORDS, Registers, operation
 
@@ -103,6 +103,18 @@ def multiply_add_int8(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile
         for i in range(panel, len(totals), b.kinds[-1].panels):
             xs = [_input_word(b, b.kinds[-1].cells[i][0], line) for line in run]
             totals[i] = b.bitcast(dot_int8(b, b.bitcast(totals[i], WORDS), ws, xs), FLOATS)
+    return cgutils.pack_array(b.builder, totals)
+
+
+@operation(-1)
+def multiply_add_int16(b: Any, weights: Any, lines: Any, x: Any, place: Any, tile: Any) -> Any:
+    """Add a line of weights times the two inputs that it covers, to a tile of integers."""
+    totals = cgutils.unpack_tuple(b.builder, tile)
+    for panel, line in enumerate(_lines(b, WORDS)):
+        pairs = b.load(line, align=4)
+        for i in range(panel, len(totals), b.kinds[-1].panels):
+            word = _input_word(b, b.kinds[-1].cells[i][0], 0)
+            totals[i] = b.bitcast(dot_int16(b, b.bitcast(totals[i], WORDS), pairs, word), FLOATS)
     return cgutils.pack_array(b.builder, totals)
 
 

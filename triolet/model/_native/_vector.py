@@ -33,12 +33,13 @@ def load(b: Any, array: Any, index: Any) -> Any:
 
 @operation(types.none)
 def store(b: Any, array: Any, index: Any, vector: Any) -> None:
-    """Write sixteen floats from ``array[index]`` on: as they are, as bfloat16 or as bytes."""
+    """Write sixteen floats from ``array[index]`` on: as they are, as bfloat16 or as integers."""
     if b.kinds[0].dtype == types.uint16:  # Halves round away from zero.
         bits = b.add(b.bitcast(vector, WORDS), words_of(0x8000))
         vector = b.trunc(b.lshr(bits, words_of(16)), ir.VectorType(I16, LANES))
-    elif b.kinds[0].dtype == types.int8:
-        vector = b.trunc(b.fptosi(vector, WORDS), ir.VectorType(I8, LANES))
+    elif b.kinds[0].dtype in (types.int8, types.int16):
+        integer = ir.IntType(b.kinds[0].dtype.bitwidth)
+        vector = b.trunc(b.fptosi(vector, WORDS), ir.VectorType(integer, LANES))
     b.store(vector, b.pointer(0, vector.type), align=1)
 
 

@@ -22,7 +22,7 @@ from triolet.model._backends._choice import choose
 from triolet.model._backends._provider import Compute
 from triolet.model._backends.torch._provider import CUDA_BYTES
 from triolet.model._encoders._crew import Crew
-from triolet.model._encoders._matrices import Arithmetic, compile_kernels, fastest_host_type
+from triolet.model._encoders._matrices import Arithmetic, fastest_host_type, settle_kernels
 from triolet.model._encoders._pauses import pausing_with
 from triolet.model._encoders.vision._files import DECODER_IDENTITY
 from triolet.model._encoders.vision._resizing import Size, resize
@@ -67,7 +67,8 @@ class TowerCheckpoint:
             self.tower = Tower(family, skeleton, arithmetic)
             _weights.check_weights(skeleton, self._source)
         sizes = _weights.count_weight_bytes(skeleton, arithmetic)
-        self._largest_bytes = max(sizes)
+        # A matrix is read and then packed. One of integers is read as floats, and rounded first.
+        self._loading_bytes = max(sizes) * (1 if arithmetic.dtype.is_floating_point else 3)
         # Twice a pass, since PyTorch's allocator on a GPU keeps pieces that it can't use again.
         self._room_bytes = 2 * self.tower.network_bytes(self.tower.max_tokens)
         self.weight_bytes = sum(sizes) if arithmetic.is_on_host else 0
@@ -80,7 +81,7 @@ class TowerCheckpoint:
         """Return how far `load` will raise the process's resident memory, apart from passes."""
         library = _WARM_UP_BYTES if self._arithmetic.is_on_host else CUDA_BYTES
         library += estimate_kernel_bytes(self._arithmetic)
-        return self.weight_bytes + self._largest_bytes + library  # A matrix is read, then packed.
+        return self.weight_bytes + self._loading_bytes + library
 
     def load(self, check_cancelled: Callable[[], None]) -> Vision:
         """Read the weights, and run a first pass. Call it on the model's thread."""
@@ -111,7 +112,7 @@ class TowerCheckpoint:
         _weights.load_weights(network, self._source, self._arithmetic, check_cancelled)
         self._family.adapt(network, self._arithmetic)
         with pausing_with(check_cancelled):
-            compile_kernels(network, self._arithmetic.crew)
+            settle_kernels(network, self._arithmetic)
         self.tower.attach(network)
 
     def _identify(self, check_cancelled: Callable[[], None]) -> bytes:
@@ -136,7 +137,7 @@ def _choose_arithmetic(checkpoint: Checkpoint, asked: Compute) -> Arithmetic:
     # The results of so few rows stay within a core's cache, and below the megabyte from which the
     # allocator asks the system for fresh pages. A tile must also have a piece for each thread.
     rows, may_round = 128 if compute.num_threads <= 8 else 64, compute.dtype != "float32"
-    dtype = fastest_host_type() if may_round else torch.float32
+    dtype = fastest_host_type(with_integers=True) if may_round else torch.float32
     return Arithmetic(device, dtype, Crew(compute.num_threads), rows, may_round)
 
 

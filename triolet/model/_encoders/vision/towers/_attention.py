@@ -41,12 +41,14 @@ def _uses_kernel(arithmetic: Arithmetic) -> bool:
 
 
 def estimate_kernel_bytes(arithmetic: Arithmetic) -> int:
-    """Return what loading our kernel takes, or compiling it, beyond what the decoder's does."""
+    """Return what loading a tower's kernels takes, or compiling them, beyond the decoder's."""
     if not _uses_kernel(arithmetic):
         return 0
-    from triolet.model._backends.cpu.sublayers._patches import is_compiled
+    from triolet.model._backends.cpu.formats import _int16
+    from triolet.model._backends.cpu.sublayers import _patches
 
-    return _KERNEL_BYTES if is_compiled() else _COMPILER_BYTES
+    modules = [_patches] if arithmetic.dtype.is_floating_point else [_patches, _int16]
+    return sum(_KERNEL_BYTES if each.is_compiled() else _COMPILER_BYTES for each in modules)
 
 
 def open_attention(

@@ -73,13 +73,13 @@ class Layer(nn.Module):
         return hidden
 
     def _project(self, patches: Tensor) -> list[Tensor]:
-        normed = self._norms[0](patches).to(self._arithmetic.dtype)
+        normed = self._norms[0](patches).to(self._arithmetic.float_type)
         results = (matrix(normed) for matrix in self._inputs)
         parts = (part for each in results for part in each.split(patches.shape[1], 1))
         return [part.to(torch.float32, memory_format=_PLAIN, copy=True) for part in parts]
 
     def _finish(self, patches: Tensor, attended: Tensor) -> None:
-        heads = attended.to(self._arithmetic.dtype, memory_format=_PLAIN)
+        heads = attended.to(self._arithmetic.float_type, memory_format=_PLAIN)
         patches.add_(self._output(heads.flatten(1)))
         patches.add_(self._mlp(self._norms[1](patches)))
 

@@ -15,7 +15,7 @@ from transformers import vision_utils
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as preprocessing
 
 from triolet._protocol import ImageLayout, Tile
-from triolet.model._encoders._matrices import Arithmetic, Matrix
+from triolet.model._encoders._matrices import Arithmetic, make_matrix
 from triolet.model._encoders._pauses import cut
 from triolet.model._encoders.vision._resizing import Size
 from triolet.model._encoders.vision.towers._family import TowerShape, View, check_room
@@ -91,7 +91,7 @@ class Qwen:
         tower = network.visual
         # `embed` does this part. As a convolution, oneDNN would compile it for each size of image.
         first, tower.patch_embed = tower.patch_embed.proj, nn.Identity()
-        network.patch_matrix = Matrix(first.weight.flatten(1), first.bias, arithmetic)
+        network.patch_matrix = make_matrix(first.weight.flatten(1), first.bias, arithmetic)
         merger = tower.merger
         if hasattr(merger, "mlp"):
             merger.mlp[1] = merger.mlp[0].absorb(merger.mlp[1])

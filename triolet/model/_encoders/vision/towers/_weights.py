@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from triolet.model._encoders._matrices import Arithmetic, Matrix
+from triolet.model._encoders._matrices import Arithmetic, make_matrix
 from triolet.model._sources._checkpoint import check_tensor
 from triolet.model._sources._source import TensorSource, pieces
 
@@ -19,8 +20,10 @@ def check_weights(skeleton: nn.Module, source: TensorSource) -> None:
 
 def count_weight_bytes(skeleton: nn.Module, arithmetic: Arithmetic) -> list[int]:
     """Return the size of each weight, once it is loaded."""
+    scales = 0 if arithmetic.dtype.is_floating_point else 4 / 64
+    matrix_bytes = arithmetic.dtype.itemsize + scales
     return [
-        weight.numel() * _choose_type(module, arithmetic).itemsize
+        math.ceil(weight.numel() * (matrix_bytes if isinstance(module, nn.Linear) else 4))
         for module in skeleton.modules()
         for weight in module.parameters(recurse=False)
     ]
@@ -39,7 +42,8 @@ def load_weights(
             for name, _ in module.named_parameters(recurse=False)
         }
         if isinstance(module, nn.Linear):
-            network.set_submodule(path, Matrix(weights["weight"], weights.get("bias"), arithmetic))
+            matrix = make_matrix(weights["weight"], weights.get("bias"), arithmetic)
+            network.set_submodule(path, matrix)
         else:
             for name, weight in weights.items():
                 setattr(module, name, nn.Parameter(weight, requires_grad=False))
@@ -48,7 +52,7 @@ def load_weights(
 
 
 def _choose_type(module: nn.Module, arithmetic: Arithmetic) -> torch.dtype:
-    return arithmetic.dtype if isinstance(module, nn.Linear) else torch.float32
+    return arithmetic.float_type if isinstance(module, nn.Linear) else torch.float32
 
 
 def _read(source: TensorSource, name: str, dtype: torch.dtype) -> Tensor:
