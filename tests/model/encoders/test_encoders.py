@@ -36,7 +36,7 @@ class OperationLog(TorchDispatchMode):
         self.operations = set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.operations.add(operation)
+        self.operations.add((operation, *(kwargs or {}).values()))
         return operation(*args, **kwargs or {})
 
 
@@ -75,7 +75,8 @@ async def test_vectors_are_the_librarys_and_passes_keep_to_their_memory(tmp_path
             assert len(pauses) >= 2 * 4  # Each of the two layers has at least four matrices.
         with OperationLog() as log:
             network.encode(items, lambda: None)
-    assert torch.ops.aten.gelu.default not in log.operations  # It keeps a kernel for each shape.
+    # Without approximate="tanh", PyTorch's GELU keeps a kernel for each shape.
+    assert (torch.ops.aten.gelu.default,) not in log.operations
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet"])

@@ -75,8 +75,7 @@ def make_matrix(weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> 
     bias = None if bias is None else bias.to(weight)
     if arithmetic.dtype == torch.int16:
         return _IntegerMatrix(weight, bias)
-    # With only AVX2, oneDNN is slower than PyTorch's usual product, and far slower with a GELU.
-    if arithmetic.is_on_host and _has("avx512_f") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if arithmetic.is_on_host and _has("avx2") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return _OneDnnMatrix(weight, bias, arithmetic.piece_rows)
     return _PlainMatrix(weight, bias)
 
@@ -116,7 +115,8 @@ class _OneDnnMatrix(Matrix):
         self._activation = "none", ""
 
     def absorb(self, activation: nn.Module) -> nn.Module:
-        if (form := _GELU_FORMS.get(repr(activation))) is None:
+        form = _GELU_FORMS.get(repr(activation))
+        if form is None or not _has("avx512_f"):  # With AVX2, the product would lose a third.
             return activation
         self._activation = "gelu", form
         return nn.Identity()
@@ -147,7 +147,7 @@ class _Gelu(nn.Module):
     """PyTorch's own has oneDNN compile a kernel for each shape, and keeps some 40 MiB of those."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x * 0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5)
+        return x.mul(0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5)
 
 
 def settle_kernels(network: nn.Module, arithmetic: Arithmetic) -> None:
