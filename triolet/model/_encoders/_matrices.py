@@ -75,7 +75,8 @@ def make_matrix(weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> 
     bias = None if bias is None else bias.to(weight)
     if arithmetic.dtype == torch.int16:
         return _IntegerMatrix(weight, bias)
-    if arithmetic.is_on_host and _has("avx2") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    # With only AVX2, oneDNN is slower on batches than PyTorch's usual product.
+    if arithmetic.is_on_host and _has("avx512_f") and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return _OneDnnMatrix(weight, bias, arithmetic.piece_rows)
     return _PlainMatrix(weight, bias)
 
@@ -115,8 +116,7 @@ class _OneDnnMatrix(Matrix):
         self._activation = "none", ""
 
     def absorb(self, activation: nn.Module) -> nn.Module:
-        form = _GELU_FORMS.get(repr(activation))
-        if form is None or not _has("avx512_f"):  # With AVX2, the product would lose a third.
+        if (form := _GELU_FORMS.get(repr(activation))) is None:
             return activation
         self._activation = "gelu", form
         return nn.Identity()
