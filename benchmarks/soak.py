@@ -89,7 +89,7 @@ SIZES = {
         kinds=KINDS | {"plain": 440, "system": 300},
         config=HYBRID,
     ),
-    "real": Size(2000, 16, "640MiB", 0.5, long_prompt=8000, checkpoint="real"),
+    "real": Size(2000, 16, "640MiB", 0.5, long_prompt=1000, checkpoint="real"),
 }
 
 
