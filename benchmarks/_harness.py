@@ -81,7 +81,7 @@ class WatchedServer(Server):
     def check_survived(self, check):
         peak, budget = self.memory("VmHWM"), self.stats()["memory"]["budget_bytes"] / MIB
         check(peak <= budget, f"peak memory: {peak:.1f} MiB of a budget of {budget:.0f}")
-        num_errors = len(re.findall(r"^\S+ ERROR ", self.log, re.MULTILINE))
+        num_errors = len(re.findall(r"^\S+ \S+ ERROR ", self.log, re.MULTILINE))
         check(not num_errors, f"errors in the log: {num_errors}")
 
     def _probe(self, number):

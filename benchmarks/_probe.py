@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+from datetime import datetime
 
 import trio
 
@@ -35,6 +36,11 @@ def measure_garbage():
     return sum(sizes.values())
 
 
+def write_time(formatter, record, form=None):
+    """As the log's own date and time, but to the microsecond."""
+    return datetime.fromtimestamp(record.created).isoformat(" ", "microseconds")
+
+
 def answer(number, frame):
     is_tasks = number == signal.SIGUSR1
     value = count_tasks(trio.lowlevel.current_root_task()) if is_tasks else measure_garbage()
@@ -43,7 +49,7 @@ def answer(number, frame):
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(created).6f %(levelname)s %(message)s")
+    logging.Formatter.formatTime = write_time
     signal.signal(signal.SIGUSR1, answer)
     signal.signal(signal.SIGUSR2, answer)
     main()

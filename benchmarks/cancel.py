@@ -6,6 +6,7 @@ python -m benchmarks.cancel
 import random
 import re
 import time
+from datetime import datetime
 from statistics import median
 
 import trio
@@ -51,9 +52,10 @@ async def close_socket(server, phase):
             received = await stream.receive_some()
         await wait_for_moment(phase)
         start, closed_at = len(server.log), time.time()
-    while not (line := re.search(r"(\S+) INFO .* reason=client_left", server.log[start:])):  # noqa: ASYNC110
+    pattern = r"(\S+ \S+) INFO .* reason=client_left"
+    while not (line := re.search(pattern, server.log[start:])):  # noqa: ASYNC110
         await trio.sleep(0.03)
-    return float(line[1]) - closed_at
+    return datetime.fromisoformat(line[1]).timestamp() - closed_at
 
 
 async def trials(leave, subject, phase):

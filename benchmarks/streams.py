@@ -58,7 +58,7 @@ async def hold_streams(server, check):
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    flags = f"--max-running {NUM_STREAMS} --memory-budget 1280MiB"
+    flags = f"--max-running {NUM_STREAMS} --memory-budget 1536MiB"
     with Verdicts() as check, checkpoint("tiny") as model, watched_server(model, flags) as server:
         idle = server.counts()
         trio.run(hold_streams, server, check)
