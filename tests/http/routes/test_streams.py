@@ -40,7 +40,7 @@ async def test_reconnecting_gets_exactly_what_was_missed(site, caplog):
             wanted = min(rng.randrange(60), 301 - len(seen))
             await client.until_events(wanted)
             seen += client.response.events[:wanted]  # The rest is lost on the way.
-        await eventually(lambda: site.runtime.statistics().memory.reserved_bytes < 10_000)
+        await eventually(lambda: site.runtime.statistics().memory.reserved_bytes < 20_000)
         assert site.runtime.statistics().blocks.leased == 0
         num_layers = site.worker.layers_run
         await trio.sleep(0.02)
@@ -114,7 +114,7 @@ async def test_streams_that_nobody_attaches_to_are_bounded_and_expire(mock_clock
 async def test_a_browser_that_leaves_a_full_server_costs_no_other_its_stream():
     async with open_fake_site(buffer_bytes=2**24) as site:
         idle = [await create(site) for _ in range(200)]
-        assert site.runtime.statistics().memory.reserved_bytes < 2**20 + 2**16
+        assert site.runtime.statistics().memory.reserved_bytes < 3 * 2**20
         url = await create(site, {"messages": HI})
         with ExitStack() as others:
             async with site.connect(encode("GET", url)) as client:

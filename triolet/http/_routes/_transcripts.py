@@ -16,7 +16,7 @@ from triolet.http import _json
 from triolet.http._problems import Refusal
 
 KEEP_SECONDS = 60
-ENTRY_BYTES = 10 * 1024  # A transcript's own objects, and the task that owns it, which is more.
+ENTRY_BYTES = 12 * 1024  # A transcript's own objects, and the task that owns it, which is more.
 
 
 @attrs.define(eq=False)
