@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 from tests.checkpoints import REAL_MODEL
-from tests.fake_vision import FakeVision, open_seeing_runtime
+from tests.fake_vision import FakeTile, FakeVision, open_seeing_runtime
 from tests.fakes import FakeWorker
 from tests.runtime.cache.tiers.parts import IDENTITY, open_tiered, stored_files
 from tests.runtime.images.test_forms import user
@@ -35,14 +35,20 @@ STORED = {
 }
 
 
-def documented(salt, tokens, marks=None):
+def documented_entry(digest, data):
+    key = f"{IDENTITY[:8].hex()}-{hashlib.sha256(b'TKV1' + IDENTITY + digest).hexdigest()}"
+    return key, b"TKV1" + xxhash.xxh3_128_digest(key.encode() + data) + data
+
+
+def documented(salt, tokens, marks=None, tail=None):
     """The keys and values as the docs define them. The fake model's block is its tokens."""
     digest = hashlib.sha256(salt.encode()).digest()
     for start in range(0, len(tokens), 16):
         block = struct.pack("<16i", *tokens[start : start + 16])
         digest = hashlib.sha256(digest + block + (marks or {}).get(start // 16, b"")).digest()
-        key = f"{IDENTITY[:8].hex()}-{hashlib.sha256(b'TKV1' + IDENTITY + digest).hexdigest()}"
-        yield key, b"TKV1" + xxhash.xxh3_128_digest(key.encode() + block) + block
+        yield documented_entry(digest, block)
+    if tail:
+        yield documented_entry(hashlib.sha256(digest + b"tail").digest(), tail.ljust(64, b"\0"))
 
 
 async def test_both_tiers_hold_exactly_the_promised_bytes(tmp_path, valkey):
@@ -61,7 +67,7 @@ async def test_both_tiers_hold_exactly_the_promised_bytes(tmp_path, valkey):
     }
 
 
-async def test_an_image_marks_the_block_in_which_it_starts(tmp_path):
+async def test_an_image_marks_the_block_in_which_it_starts_and_leaves_a_tail(tmp_path):
     vision, worker = FakeVision(identity=b"tower"), FakeWorker(seconds_per_layer=0)
     image = b"2 tiles"
     messages = user("Look at this one:", image)
@@ -74,8 +80,13 @@ async def test_an_image_marks_the_block_in_which_it_starts(tmp_path):
     tiles = b"[(1, 4, 5), (22, 4, 5)]"
     image_key = hashlib.sha256(b"tower" + hashlib.sha256(image).digest() + tiles).digest()
     index, place = divmod(len("<user>Look at this one:|"), 16)
-    promised = dict(documented("", tokens[:64], {index: bytes([place]) + image_key}))
-    assert {path.name for path in stored_files(tmp_path)} == promised.keys()
+    # The second tile ends at position 64, which is the first of the fifth block.
+    tail = struct.pack("<HHf", 0b1, 1, FakeTile(image, 1, 20).values[-1])
+    promised = dict(documented("", tokens[:64], {index: bytes([place]) + image_key}, tail))
+    stored = {path.name: path.read_bytes() for path in stored_files(tmp_path)}
+    assert stored.keys() == promised.keys()
+    *_, tail_key = promised
+    assert stored[tail_key] == promised[tail_key]
 
 
 CPU = Compute(device="cpu", dtype="bfloat16", backend="cpu", threads=1)
