@@ -7,11 +7,9 @@ from array import array
 
 import pytest
 import trio
-import xxhash
 
 from tests.fakes import END, FakeModel, FakeWorker
 from tests.runtime.cache.tiers.parts import (
-    IDENTITY,
     DictStore,
     metric,
     open_tiered,
@@ -19,7 +17,7 @@ from tests.runtime.cache.tiers.parts import (
     reused_blocks,
     until,
 )
-from tests.runtime.cache.tiers.test_format import documented
+from tests.runtime.cache.tiers.test_format import documented, documented_entry
 from tests.runtime.cache.tiers.test_gaps import assert_balanced, open_scripted
 from tests.runtime.request.test_leaving import CancelAtStep
 from triolet.runtime._cache.tiers import _search
@@ -40,8 +38,7 @@ def documented_snapshot(tokens):
         digest = hashlib.sha256(digest + struct.pack("<16i", *tokens[start : start + 16])).digest()
     for index, piece in enumerate(hybrid().model.state_after(array("i", tokens))):
         name = hashlib.sha256(digest + b"state" + struct.pack("<i", index)).digest()
-        key = f"{IDENTITY[:8].hex()}-{hashlib.sha256(b'TKV1' + IDENTITY + name).hexdigest()}"
-        yield key, b"TKV1" + xxhash.xxh3_128_digest(key.encode() + bytes(piece)) + bytes(piece)
+        yield documented_entry(name, bytes(piece))
 
 
 BLOCKS = dict(documented("", PROMPT[:-1]))
